@@ -1,0 +1,1 @@
+"""Contrast ratios, metrics, statistics and reports for any prostate cancer detector."""

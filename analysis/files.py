@@ -1,0 +1,58 @@
+"""Writing files whole or not at all, and tables that are safe to open in a spreadsheet."""
+
+import json
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+# Text that starts with the quote is escaped too, which makes the escape reversible.
+_FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r']")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """Yield a scratch path with the same suffixes, which replaces `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex[:12]}-{path.name}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Write strict JSON: an undefined value must be `None`, never NaN."""
+    with written_whole(path) as scratch:
+        text = json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False)
+        scratch.write_text(text + "\n", encoding="utf-8")
+
+
+def escape_cell(cell: Any) -> Any:
+    """Put a quote before text that a spreadsheet would run as a formula."""
+    is_formula = isinstance(cell, str) and _FORMULA_START.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def unescape_cell(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA_START.match(cell[1:]) else cell
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    safe = table.rename(columns=escape_cell)
+    for column in safe.select_dtypes(exclude=["number", "bool"]):
+        safe[column] = safe[column].map(escape_cell)
+    with written_whole(path) as scratch:
+        safe.to_csv(scratch, index=False)
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    """Read what `write_table` wrote, every cell as text, so that ids keep their leading zeros."""
+    table = pd.read_csv(path, dtype=str, keep_default_na=False)
+    return table.rename(columns=unescape_cell).map(unescape_cell)

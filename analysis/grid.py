@@ -1,0 +1,89 @@
+"""Voxel grids in physical (LPS) space. Arrays are indexed (slice, row, column), as SimpleITK gives them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import nibabel as nib
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import ArrayLike
+
+from analysis.files import written_whole
+
+_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A grid in ITK's terms: `size`, `spacing` and the columns of `direction` run (column, row, slice)."""
+
+    size: tuple[int, ...]
+    spacing: tuple[float, ...]
+    origin: tuple[float, ...]
+    direction: tuple[float, ...]
+
+    @classmethod
+    def of(cls, image: sitk.Image) -> Self:
+        return cls(image.GetSize(), image.GetSpacing(), image.GetOrigin(), image.GetDirection())
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        return cls(**{name: tuple(values) for name, values in fields.items()})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.size[::-1]
+
+    @property
+    def voxel_mm(self) -> tuple[float, ...]:
+        """The spacing in array order."""
+        return self.spacing[::-1]
+
+    @property
+    def voxel_mm3(self) -> float:
+        return float(np.prod(self.spacing))
+
+    @property
+    def affine(self) -> np.ndarray:
+        """The 4x4 map from (column, row, slice) to LPS millimetres."""
+        return nib.affines.from_matvec(np.reshape(self.direction, (3, 3)) * self.spacing, self.origin)
+
+    def to_lps(self, indices: ArrayLike) -> np.ndarray:
+        """Positions of array indices, shaped (..., 3)."""
+        return nib.affines.apply_affine(self.affine, np.flip(indices, axis=-1))
+
+    def to_indices(self, lps: ArrayLike) -> np.ndarray:
+        """Fractional array indices of positions, shaped (..., 3)."""
+        return np.flip(nib.affines.apply_affine(np.linalg.inv(self.affine), lps), axis=-1)
+
+    def image(self, array: np.ndarray) -> sitk.Image:
+        image = sitk.GetImageFromArray(array.view(np.uint8) if array.dtype == bool else array)
+        image.SetSpacing(self.spacing)
+        image.SetOrigin(self.origin)
+        image.SetDirection(self.direction)
+        return image
+
+    def resample(self, image: sitk.Image, *, nearest: bool = False) -> np.ndarray:
+        """The image on this grid, 0 where it does not reach: linear in float32, or nearest in its own type."""
+        resampled = sitk.Resample(
+            image,
+            size=self.size,
+            transform=sitk.Transform(),
+            interpolator=sitk.sitkNearestNeighbor if nearest else sitk.sitkLinear,
+            outputOrigin=self.origin,
+            outputSpacing=self.spacing,
+            outputDirection=self.direction,
+            outputPixelType=image.GetPixelID() if nearest else sitk.sitkFloat32,
+        )
+        return sitk.GetArrayFromImage(resampled)
+
+    def write_nifti(self, path: Path, array: np.ndarray, description: str = "") -> None:
+        affine = _LPS_TO_RAS @ self.affine
+        image = nib.Nifti1Image(array.T, affine)
+        image.set_qform(affine, code="scanner")
+        image.set_sform(affine, code="scanner")
+        image.header.set_xyzt_units("mm")
+        image.header["descrip"] = description
+        with written_whole(path) as scratch:
+            nib.save(image, scratch)

@@ -1,0 +1,1 @@
+"""Networks, input and workflows behind the cspca MONAI bundles."""

@@ -1,0 +1,40 @@
+"""The `cspca` command."""
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from analysis.errors import InputError
+
+COMMANDS = {
+    "init": "copy the bundles out of the installed package",
+    "phantom": "write a synthetic cohort",
+    "index": "write a manifest for PI-CAI, Prostate158, nnU-Net raw or DICOM",
+    "check": "report every problem in a dataset",
+    "import-maps": "turn another detector's probability maps into a run folder",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    parser = argparse.ArgumentParser(prog="cspca", description="Tools around the cspca MONAI bundles.")
+    parser.add_argument("--version", action="version", version=version("cspca"))
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        if argv[:1] == [name]:  # Importing only this command keeps start-up quick.
+            command = importlib.import_module(f"cspca.commands.{name.replace('-', '_')}")
+            command.add_arguments(subparser)
+            subparser.set_defaults(run=command.run)
+    arguments = parser.parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    for package in ("cspca", "analysis"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        return int(arguments.run(arguments))
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
