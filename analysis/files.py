@@ -10,6 +10,8 @@ from typing import Any
 
 import pandas as pd
 
+from analysis.errors import InputError
+
 # Text that starts with the quote is escaped too, which makes the escape reversible.
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r']")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
@@ -27,11 +29,14 @@ def written_whole(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def write_text(path: Path, text: str) -> None:
+    with written_whole(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
 def write_json(path: Path, content: Any) -> None:
     """Write strict JSON: an undefined value must be `None`, never NaN."""
-    with written_whole(path) as scratch:
-        text = json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False)
-        scratch.write_text(text + "\n", encoding="utf-8")
+    write_text(path, json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False) + "\n")
 
 
 def escape_cell(cell: Any) -> Any:
@@ -45,14 +50,17 @@ def unescape_cell(cell: str) -> str:
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
-    safe = table.rename(columns=escape_cell)
-    for column in safe.select_dtypes(exclude=["number", "bool"]):
-        safe[column] = safe[column].map(escape_cell)
+    # Object cells keep whole numbers whole in a column that has blanks.
+    rows = [[escape_cell(cell) for cell in row] for row in table.itertuples(index=False)]
+    safe = pd.DataFrame(rows, columns=[escape_cell(name) for name in table.columns], dtype=object)
     with written_whole(path) as scratch:
         safe.to_csv(scratch, index=False)
 
 
 def read_table(path: Path) -> pd.DataFrame:
     """Read what `write_table` wrote, every cell as text, so that ids keep their leading zeros."""
-    table = pd.read_csv(path, dtype=str, keep_default_na=False)
+    try:
+        table = pd.read_csv(path, dtype=str, keep_default_na=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot read this table ({error})") from error
     return table.rename(columns=unescape_cell).map(unescape_cell)

@@ -1,6 +1,7 @@
 """Voxel grids in physical (LPS) space. Arrays are indexed (slice, row, column), as SimpleITK gives them."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ import SimpleITK as sitk
 from numpy.typing import ArrayLike
 
 from analysis.files import written_whole
+from analysis.masks import Box
 
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
@@ -57,6 +59,22 @@ class Grid:
         """Fractional array indices of positions, shaped (..., 3)."""
         return np.flip(nib.affines.apply_affine(np.linalg.inv(self.affine), lps), axis=-1)
 
+    def corners_lps(self) -> np.ndarray:
+        """The eight outer corners of the grid's voxels."""
+        return self.to_lps(list(itertools.product(*((-0.5, length - 0.5) for length in self.shape))))
+
+    def box_around(self, other: "Grid") -> Box:
+        """The part of this grid that `other` can reach, at least one voxel wide."""
+        corners = self.to_indices(other.corners_lps())
+        last = np.subtract(self.shape, 1)
+        low = np.clip(np.floor(corners.min(axis=0)), 0, last)
+        high = np.clip(np.ceil(corners.max(axis=0)), 0, last)
+        return tuple(slice(int(start), int(end) + 1) for start, end in zip(low, high, strict=True))
+
+    def cropped(self, box: Box) -> Self:
+        size = tuple(side.stop - side.start for side in reversed(box))
+        return replace(self, size=size, origin=tuple(self.to_lps([side.start for side in box]).tolist()))
+
     def image(self, array: np.ndarray) -> sitk.Image:
         image = sitk.GetImageFromArray(array.view(np.uint8) if array.dtype == bool else array)
         image.SetSpacing(self.spacing)
@@ -77,6 +95,15 @@ class Grid:
             outputPixelType=image.GetPixelID() if nearest else sitk.sitkFloat32,
         )
         return sitk.GetArrayFromImage(resampled)
+
+    def take(self, array: np.ndarray, source: "Grid", *, nearest: bool = False) -> np.ndarray:
+        """`resample` for an array on the `source` grid, working only where the two grids meet."""
+        box, source_box = self.box_around(source), source.box_around(self)
+        image = source.cropped(source_box).image(array[source_box])
+        part = self.cropped(box).resample(image, nearest=nearest)
+        whole = np.zeros(self.shape, dtype=part.dtype)
+        whole[box] = part
+        return whole
 
     def write_nifti(self, path: Path, array: np.ndarray, description: str = "") -> None:
         affine = _LPS_TO_RAS @ self.affine

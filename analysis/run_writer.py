@@ -1,6 +1,6 @@
 """Writing a run folder: maps and findings for each case, then `cases.csv` and `run.json`."""
 
-import json
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,16 +10,30 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import ndimage, special
+from scipy import special
 
-from analysis.decision import MIN_VOLUME_MM3, critical_threshold, min_voxels, regions_above
+from analysis.decision import MIN_VOLUME_MM3, critical_threshold, detections, min_voxels
+from analysis.errors import InputError
 from analysis.files import write_json, write_table, written_whole
+from analysis.findings import describe_findings, detection_map
+from analysis.masks import bounding_box
 from analysis.prepared import PreparedStudy
+from analysis.run_folder import (
+    CASE_FILES,
+    EARLIER,
+    FORMAT,
+    FORMAT_VERSION,
+    PREFIXES,
+    RESULT_COLUMNS,
+    RUN_FILES,
+    case_folder,
+    read_header,
+    stratum_column,
+)
 
-FORMAT_VERSION = 1
-EARLIER = "_earlier"
-RUN_FILES = ("run.json", "cases.csv", "metrics.json", "regions.csv", "tune.csv")
 DEMO_MARK = "cspca DEMO: weights trained on phantoms, not a clinical result"
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,7 +47,8 @@ class CaseInfo:
 class RunWriter:
     """Decisions are made on the prepared grid; maps are written on the scan's own grid.
 
-    `threshold` is a probability. `description` goes into `run.json` as it is.
+    `threshold` is a probability. `description` goes into `run.json`. A case that cannot be recorded is
+    marked as failed, and listed in `failures` with the reason.
     """
 
     def __init__(
@@ -46,22 +61,27 @@ class RunWriter:
         demo_weights: bool = False,
         description: Mapping[str, Any],
     ) -> None:
+        if not 0 <= threshold <= 1:
+            raise InputError(f"the threshold must be a probability between 0 and 1, not {threshold}")
         self.folder = folder
-        self.threshold_logit = float(special.logit(threshold))
+        self.threshold_logit = float(special.logit(float(threshold)))
         self.min_volume_mm3 = min_volume_mm3
         self.demo_weights = demo_weights
         self.rows: list[dict[str, Any]] = []
-        self.header = {
+        self.failures: dict[str, str] = {}
+        versions = {name: version(name) for name in ("cspca", "numpy", "scipy", "picai_eval")}
+        own = {
+            "format": FORMAT,
             "format_version": FORMAT_VERSION,
             "complete": False,
             "prepared_dir": Path(os.path.relpath(prepared_dir.resolve(), folder.resolve())).as_posix(),
-            "threshold": threshold,
+            "threshold": float(threshold),
             "min_volume_mm3": min_volume_mm3,
             "demo_weights": demo_weights,
-            "versions": {name: version(name) for name in ("cspca", "numpy", "scipy", "picai_eval")},
-            **description,
+            "versions": versions | description.get("versions", {}),
         }
-        _set_earlier_run_aside(folder)
+        self.header = own | {key: value for key, value in description.items() if key not in own}
+        _make_room(folder)
         write_json(folder / "run.json", self.header)
 
     def add(
@@ -73,77 +93,132 @@ class RunWriter:
         bare_logits: np.ndarray | None = None,
     ) -> None:
         """Record one case from its lesion log-odds on the prepared grid."""
-        case_dir = self.folder / case.case_id
-        maps = {"": logits} if bare_logits is None else {"": logits, "bare_": bare_logits}
-        maps = {prefix: np.where(study.inside, each, -np.inf).astype(np.float32) for prefix, each in maps.items()}
-        min_size = min_voxels(study.grid.voxel_mm3, self.min_volume_mm3)
-        mark = DEMO_MARK if self.demo_weights else ""
-        decision: dict[str, Any] = {}
-        for prefix, each in maps.items():
-            score = critical_threshold(each, min_size)
-            decision |= {f"{prefix}score": score, f"{prefix}flagged": int(score > self.threshold_logit)}
-            probability = study.scan_grid.resample(study.grid.image(special.expit(each)))
-            study.scan_grid.write_nifti(case_dir / f"{prefix}probability.nii.gz", probability, mark)
-        with written_whole(case_dir / "logits.npz") as scratch:
-            np.savez(scratch, allow_pickle=False, **{f"{prefix}logits": each for prefix, each in maps.items()})
+        maps = {
+            prefix: np.where(study.inside, each, -np.inf).astype(np.float32)
+            for prefix, each in zip(PREFIXES.values(), (logits, bare_logits), strict=True)
+            if each is not None
+        }
+        if not all((each < np.inf).all() for each in maps.values()):
+            self.add_failure(case, "the network's output holds NaN or infinity")
+        elif self._claim_folder(case, maps):
+            for prefix, each in maps.items():
+                probability = study.scan_grid.take(special.expit(each), study.grid)
+                self._write_map(case, study, f"{prefix}probability", probability)
+            min_size = min_voxels(study.grid.voxel_mm3, self.min_volume_mm3)
+            scores = {prefix: critical_threshold(each, min_size) for prefix, each in maps.items()}
+            self._record(case, study, prepared_name, maps[""], scores)
 
-        regions, _ = regions_above(maps[""], self.threshold_logit, min_size)
-        detection, findings = _findings(study, maps[""], regions)
-        study.scan_grid.write_nifti(case_dir / "detection.nii.gz", detection, mark)
+    def add_imported(self, case: CaseInfo, study: PreparedStudy, probability: np.ndarray) -> None:
+        """Record another detector's map on `study.scan_grid` unchanged, scored over the whole scan.
+
+        The prepared grid must be a box of the scan's own voxels that holds every detection. The study is
+        saved beside the map, so the writer's `prepared_dir` must be its `folder`.
+        """
+        logits = _log_odds(study.grid.take(probability, study.scan_grid, nearest=True))
+        if self._claim_folder(case, {"": logits}):
+            prepared = case_folder(self.folder, case.case_id) / "prepared.npz"
+            study.save(prepared)
+            self._write_map(case, study, "probability", probability)
+            min_size = min_voxels(study.grid.voxel_mm3, self.min_volume_mm3)
+            signal = probability[bounding_box(probability)]
+            level = max(critical_threshold(signal, min_size), 0) if signal.size else 0
+            scores = {"": float(_log_odds(np.array(level, dtype=np.float32)))}
+            self._record(case, study, prepared.relative_to(self.folder).as_posix(), logits, scores)
+
+    def add_failure(self, case: CaseInfo, reason: str) -> None:
+        self.failures[case.case_id] = reason
+        self._add_row(case, status="failed", reason=reason)
+
+    def finish(self) -> None:
+        present = dict.fromkeys(column for row in self.rows for column in row)
+        strata = [column for column in present if column not in RESULT_COLUMNS]
+        results = [name for name in RESULT_COLUMNS if name in present or not name.startswith("bare_")]
+        table = pd.DataFrame(self.rows, columns=results + strata, dtype=object)
+        write_table(self.folder / "cases.csv", table)
+        write_json(self.folder / "run.json", self.header | {"complete": True, "strata": strata})
+
+    def _claim_folder(self, case: CaseInfo, maps: dict[str, np.ndarray]) -> bool:
+        """Write `logits.npz`, which marks the case's files as ours, unless someone else's are in the way."""
+        folder = case_folder(self.folder, case.case_id)
+        for path in (folder, *(folder / name for name in CASE_FILES)):
+            if path.is_file():
+                self.add_failure(case, f"{path} is in the way; move it or choose another output folder")
+                return False
+        with written_whole(folder / "logits.npz") as scratch:
+            np.savez(
+                scratch, allow_pickle=False, **{f"{prefix}logits": each for prefix, each in maps.items()}
+            )
+        return True
+
+    def _write_map(self, case: CaseInfo, study: PreparedStudy, name: str, values: np.ndarray) -> None:
+        path = case_folder(self.folder, case.case_id) / f"{name}.nii.gz"
+        study.scan_grid.write_nifti(path, values, DEMO_MARK if self.demo_weights else "")
+
+    def _record(
+        self,
+        case: CaseInfo,
+        study: PreparedStudy,
+        prepared: str,
+        logits: np.ndarray,
+        scores: dict[str, float],
+    ) -> None:
+        regions = detections(
+            logits, self.threshold_logit, min_voxels(study.grid.voxel_mm3, self.min_volume_mm3)
+        )
+        self._write_map(case, study, "detection", detection_map(regions, logits, study.grid, study.scan_grid))
         write_json(
-            case_dir / "findings.json",
+            case_folder(self.folder, case.case_id) / "findings.json",
             {
                 "case_id": case.case_id,
-                "flagged": bool(findings),
+                "flagged": bool(regions),
                 "demo_weights": self.demo_weights,
                 "phantom": study.phantom,
                 "notes": study.notes,
-                "findings": findings,
+                "findings": describe_findings(regions, logits, study.grid),
             },
         )
-        self._add_row(case, status="ok", **decision, phantom=int(study.phantom), prepared=prepared_name)
-
-    def add_failure(self, case: CaseInfo, reason: str) -> None:
-        self._add_row(case, status="failed", reason=reason)
+        decision: dict[str, float] = {}
+        for prefix, score in scores.items():
+            decision |= {f"{prefix}score": score, f"{prefix}flagged": int(score > self.threshold_logit)}
+        self._add_row(case, status="ok", **decision, phantom=int(study.phantom), prepared=prepared)
 
     def _add_row(self, case: CaseInfo, **outcome: Any) -> None:
         row = {"case_id": case.case_id, "patient_id": case.patient_id, "label": case.label}
-        row |= dict.fromkeys(["status", "score", "flagged", "reason"]) | outcome
-        self.rows.append(row | {"demo_weights": int(self.demo_weights), **case.strata})
-
-    def finish(self) -> None:
-        write_table(self.folder / "cases.csv", pd.DataFrame(self.rows, dtype=object))
-        write_json(self.folder / "run.json", self.header | {"complete": True})
+        strata = {stratum_column(name): value for name, value in case.strata.items()}
+        self.rows.append(row | outcome | {"demo_weights": int(self.demo_weights)} | strata)
 
 
-def _findings(study: PreparedStudy, logits: np.ndarray, regions: np.ndarray) -> tuple[np.ndarray, list[dict]]:
-    """Each region's description, and a map on the scan's grid with each filled by its peak probability."""
-    findings = []
-    peaks = np.zeros(regions.shape, dtype=np.float32)
-    for voxels in ndimage.value_indices(regions, ignore_value=0).values():
-        peaks[voxels] = peak = special.expit(logits[voxels].max())
-        findings.append(
-            {
-                "probability": float(peak),
-                "volume_mm3": len(voxels[0]) * study.grid.voxel_mm3,
-                "centroid_lps_mm": study.grid.to_lps(np.mean(voxels, axis=1)).round(2).tolist(),
-            }
-        )
-    findings.sort(key=lambda finding: -finding["probability"])
-    return study.scan_grid.resample(study.grid.image(peaks), nearest=True), findings
+def _log_odds(probability: np.ndarray) -> np.ndarray:
+    """Certainty gets a finite value, above that of every other float32 probability."""
+    return special.logit(np.minimum(probability.astype(float), 1 - 2.0**-25)).astype(np.float32)
 
 
-def _set_earlier_run_aside(folder: Path) -> None:
-    """Move an earlier run into `_earlier/N`, where it stays readable."""
-    if not (folder / "run.json").exists():
+def _make_room(folder: Path) -> None:
+    """Move an earlier run into `_earlier/N`, where it stays readable. Other files stay where they are."""
+    taken = [folder / name for name in RUN_FILES if (folder / name).exists()]
+    if not taken:
         return
-    header = json.loads((folder / "run.json").read_text(encoding="utf-8"))
+    try:
+        header = read_header(folder)
+    except InputError as error:
+        raise InputError(
+            f"{taken[-1]} would be overwritten; choose another output folder ({error})"
+        ) from error
     number = 1
     while (aside := folder / EARLIER / str(number)).exists():
         number += 1
-    aside.mkdir(parents=True)
-    case_dirs = [path.parent for path in folder.glob("*/probability.nii.gz")]
-    for path in [*case_dirs, *(folder / name for name in RUN_FILES)]:
-        if path.exists():
-            path.rename(aside / path.name)
-    write_json(aside / "run.json", header | {"prepared_dir": f"../../{header['prepared_dir']}"})
+    if header["prepared_dir"] != ".":
+        header["prepared_dir"] = f"../../{header['prepared_dir']}"
+    write_json(aside / "run.json", header)
+    for case_dir in [path.parent for path in folder.glob("*/logits.npz")]:
+        _move([case_dir / name for name in CASE_FILES], aside / case_dir.name)
+        if not any(case_dir.iterdir()):
+            case_dir.rmdir()
+    _move(taken[:-1], aside)
+    logger.info("The earlier run is kept in %s", aside)
+
+
+def _move(paths: list[Path], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for path in filter(Path.exists, paths):
+        path.rename(folder / path.name)

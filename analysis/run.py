@@ -1,0 +1,110 @@
+"""Reading a run folder. Volumes are loaded one at a time, when asked for."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+from nibabel.filebasedimages import ImageFileError
+
+from analysis.errors import InputError
+from analysis.files import read_table
+from analysis.prepared import PreparedStudy
+from analysis.run_folder import PREFIXES, case_folder, read_header
+
+_NUMERIC = ("label", "score", "flagged", "bare_score", "bare_flagged", "phantom", "demo_weights")
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    folder: Path
+    header: dict[str, Any]
+    """The content of `run.json`."""
+    cases: pd.DataFrame
+    """`cases.csv`, indexed by case id. An unknown label, or a failed case's score, is NaN."""
+
+    @classmethod
+    def load(cls, folder: Path | str) -> Self:
+        folder = Path(folder)
+        header = read_header(folder)
+        if not header["complete"]:
+            raise InputError(f"{folder}: this run is still going, or was stopped before it finished")
+        path = folder / "cases.csv"
+        cases = _read_numbers(path, ["case_id", "patient_id", "label", "status", "score", *header["strata"]])
+        if len(repeated := cases["case_id"][cases["case_id"].duplicated()]):
+            raise InputError(f"{path}: case {repeated.iloc[0]} is listed twice")
+        return cls(folder, header, cases.set_index("case_id"))
+
+    @property
+    def threshold(self) -> float:
+        """The probability above which a region flags its case."""
+        return self.header["threshold"]
+
+    @property
+    def models(self) -> dict[str, str]:
+        """Column prefixes by name: "model", and "bare" in a refined run."""
+        return {
+            name: prefix for name, prefix in PREFIXES.items() if not prefix or f"{prefix}score" in self.cases
+        }
+
+    @property
+    def strata(self) -> list[str]:
+        """The columns of `cases` that came from the manifest."""
+        return self.header["strata"]
+
+    @property
+    def phantom(self) -> bool:
+        return bool((self.cases["phantom"] == 1).any())
+
+    @property
+    def scored(self) -> pd.DataFrame:
+        """The cases that metrics can use: processed, and of known truth."""
+        return self.cases[(self.cases["status"] == "ok") & self.cases["label"].notna()]
+
+    def tune_scores(self) -> pd.DataFrame | None:
+        """The tune set's `label`, `score` and `bare_score`, when the run has them."""
+        path = self.folder / "tune.csv"
+        columns = ["label", *(f"{prefix}score" for prefix in self.models.values())]
+        return _read_numbers(path, columns) if path.exists() else None
+
+    def study(self, case_id: str) -> PreparedStudy:
+        name = str(self.cases.loc[case_id, "prepared"])
+        return PreparedStudy.load(self.folder / self.header["prepared_dir"] / name)
+
+    def logits(self, case_id: str, model: str = "model") -> np.ndarray:
+        """Lesion log-odds on the prepared grid."""
+        with self._reading(case_id, "logits.npz") as path, np.load(path) as stored:
+            return stored[f"{PREFIXES[model]}logits"]
+
+    def probability(self, case_id: str, model: str = "model") -> np.ndarray:
+        """Lesion probability on the scan's own grid."""
+        with self._reading(case_id, f"{PREFIXES[model]}probability.nii.gz") as path:
+            return np.asarray(nib.Nifti1Image.from_filename(path).dataobj).T
+
+    @contextmanager
+    def _reading(self, case_id: str, name: str) -> Iterator[Path]:
+        path = case_folder(self.folder, case_id) / name
+        try:
+            yield path
+        except (OSError, ValueError, EOFError, ImageFileError, zipfile.BadZipFile, zlib.error) as error:
+            raise InputError(f"{path}: cannot read this map ({error})") from error
+
+
+def _read_numbers(path: Path, required: list[str]) -> pd.DataFrame:
+    table = read_table(path)
+    if missing := [name for name in required if name not in table]:
+        raise InputError(f"{path}: no column named {', '.join(missing)}")
+    for name in table.columns.intersection(list(_NUMERIC)):
+        try:
+            table[name] = np.array([float(cell or "nan") for cell in table[name]])
+        except ValueError as error:
+            raise InputError(f"{path}: column {name} must hold numbers ({error})") from error
+    if not table["label"].dropna().isin([0, 1]).all():
+        raise InputError(f"{path}: a label must be 0, 1 or blank")
+    return table

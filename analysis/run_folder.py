@@ -1,0 +1,60 @@
+"""The names and the header of a run folder, which its writer and its reader share."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from analysis.errors import InputError
+
+FORMAT = "cspca run"
+FORMAT_VERSION = 1
+EARLIER = "_earlier"
+IMPORTED = "imported"
+"""The `kind` of a run made from another detector's maps."""
+PREFIXES = {"model": "", "bare": "bare_"}
+"""What each model's columns and files start with. Only a refined run has a bare backbone."""
+RUN_FILES = ("cases.csv", "metrics.json", "regions.csv", "tune.csv", "run.json")
+CASE_FILES = (
+    "probability.nii.gz",
+    "bare_probability.nii.gz",
+    "detection.nii.gz",
+    "findings.json",
+    "prepared.npz",
+    "logits.npz",
+)
+RESULT_COLUMNS = (
+    *("case_id", "patient_id", "label", "status", "score", "flagged", "bare_score", "bare_flagged"),
+    *("reason", "phantom", "demo_weights", "prepared"),
+)
+
+_RESERVED_FOLDER = re.compile(f"_*({'|'.join(map(re.escape, (*RUN_FILES, EARLIER)))})", re.IGNORECASE)
+_RESERVED_COLUMN = re.compile(f"(manifest_)*({'|'.join(RESULT_COLUMNS)})", re.IGNORECASE)
+
+
+def case_folder(run: Path, case_id: str) -> Path:
+    """`run / case_id`, with an underscore before an id that the run itself uses as a name."""
+    return run / (f"_{case_id}" if _RESERVED_FOLDER.fullmatch(case_id) else case_id)
+
+
+def stratum_column(name: str) -> str:
+    """A manifest column's name in `cases.csv`, where it must not hide a result."""
+    return f"manifest_{name}" if _RESERVED_COLUMN.fullmatch(name) else name
+
+
+def read_header(folder: Path) -> dict[str, Any]:
+    path = folder / "run.json"
+    if not path.is_file():
+        raise InputError(f"{folder}: not a run folder, as it holds no run.json")
+    try:
+        header = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path}: damaged, or not written by cspca ({error})") from error
+    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        raise InputError(f"{path}: not written by cspca")
+    if header["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: written by a newer release of cspca (format {header['format_version']}; "
+            f"this one reads up to {FORMAT_VERSION}). Upgrade cspca"
+        )
+    return header

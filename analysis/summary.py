@@ -1,0 +1,161 @@
+"""A run's headline metrics, as `metrics.json` and as a table for the console."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from analysis import metrics, picai
+from analysis.errors import UndefinedError
+from analysis.files import write_json
+from analysis.masks import CORNERS_TOUCH, components, dice
+from analysis.prepared import PreparedStudy
+from analysis.run import Run
+from analysis.run_folder import IMPORTED
+
+METRIC_NAMES = {
+    "case_auroc": "Case AUROC",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "picai_auroc": "PI-CAI AUROC",
+    "picai_ap": "PI-CAI AP",
+    "picai_score": "PI-CAI score",
+    "dice": "Dice on positives",
+}
+_CAVEATS = {
+    "failed": "Failed, and left out of every metric",
+    "unlabelled": "Unlabelled, and left out of every metric",
+    "positive_without_mask": "Positive without a lesion mask, and left out of the PI-CAI metrics and Dice",
+    "lesions_outside_field": "Lesions outside the field that the model saw, counted as misses",
+    "lesions_partly_outside_field": "Lesions partly outside the field",
+}
+
+
+@dataclass
+class MapResults:
+    """What a run's maps show against the uncropped lesion masks, by model."""
+
+    matches: dict[str, list[picai.CaseMatches]]
+    dice: dict[str, list[float]]
+    shares_in_field: list[float] = field(default_factory=list)
+    positive_without_mask: int = 0
+
+
+def summarise_run(folder: Path) -> dict[str, Any]:
+    """Write `metrics.json` into a run folder, and return its content."""
+    run = Run.load(folder)
+    summary = summarise(run, score_maps(run))
+    write_json(run.folder / "metrics.json", summary)
+    return summary
+
+
+def score_maps(run: Run) -> MapResults:
+    results = MapResults({model: [] for model in run.models}, {model: [] for model in run.models})
+    for case_id in run.scored.index:
+        study = run.study(case_id)
+        lesion = study.scan_lesion()
+        if lesion is None:
+            if run.cases.loc[case_id, "label"]:
+                results.positive_without_mask += 1
+                continue
+            lesion = np.zeros(study.scan_grid.shape, dtype=bool)
+        if run.header.get("kind") != IMPORTED:
+            results.shares_in_field += _shares_in_field(study, lesion)
+        for model in run.models:
+            probability = run.probability(case_id, model)
+            results.matches[model].append(picai.match_lesions(probability, lesion))
+            if lesion.any():
+                found = probability > np.float64(run.threshold)
+                results.dice[model].append(
+                    float(dice(*map(np.count_nonzero, (found[lesion], found, lesion))))
+                )
+    return results
+
+
+def _shares_in_field(study: PreparedStudy, scan_lesion: np.ndarray) -> list[float]:
+    """For each lesion, the share of it that the model was shown."""
+    lesions = components(scan_lesion, structure=CORNERS_TOUCH)
+    return [
+        float(
+            study.scan_grid.cropped(each.box).take(study.inside, study.grid, nearest=True)[each.mask].mean()
+        )
+        for each in lesions
+    ]
+
+
+def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
+    processed, labels = run.cases["status"] == "ok", run.scored["label"]
+    return {
+        "threshold": run.threshold,
+        "extraction": picai.EXTRACTION,
+        "phantom": run.phantom,
+        "demo_weights": run.header["demo_weights"],
+        "counts": {
+            "cases": len(run.cases),
+            "positive": int((labels == 1).sum()),
+            "negative": int((labels == 0).sum()),
+            "failed": int((~processed).sum()),
+            "unlabelled": int(processed.sum()) - len(labels),
+            "positive_without_mask": maps.positive_without_mask,
+            "lesions": sum(case.lesions for case in maps.matches["model"]),
+            "lesions_outside_field": sum(share == 0 for share in maps.shares_in_field),
+            "lesions_partly_outside_field": sum(0 < share < 1 for share in maps.shares_in_field),
+        },
+        "models": {model: _model_metrics(run, maps, model) for model in run.models},
+    }
+
+
+def _model_metrics(run: Run, maps: MapResults, model: str) -> dict[str, Any]:
+    """Each metric's value, or `None` with the reason under "undefined"."""
+    cases, prefix, matches = run.scored, run.models[model], maps.matches[model]
+    recipes: dict[str, Callable[[], float]] = {
+        "case_auroc": lambda: metrics.auroc(cases[f"{prefix}score"], cases["label"]),
+        "sensitivity": lambda: metrics.sensitivity(cases[f"{prefix}flagged"], cases["label"]),
+        "specificity": lambda: metrics.specificity(cases[f"{prefix}flagged"], cases["label"]),
+        "picai_auroc": lambda: picai.picai_auroc(matches),
+        "picai_ap": lambda: picai.average_precision(matches),
+        "picai_score": lambda: picai.picai_score(matches),
+        "dice": lambda: _mean_dice(maps.dice[model]),
+    }
+    values: dict[str, Any] = dict.fromkeys(recipes)
+    reasons = {}
+    for name, recipe in recipes.items():
+        try:
+            values[name] = recipe()
+        except UndefinedError as reason:
+            reasons[name] = str(reason)
+    return values | {"undefined": reasons}
+
+
+def _mean_dice(values: list[float]) -> float:
+    if not values:
+        raise UndefinedError("there are no outlined lesions")
+    return float(np.mean(values))
+
+
+def caveats(counts: dict[str, int]) -> list[str]:
+    """What the metrics leave out, in plain words."""
+    return [f"{words}: {counts[name]}." for name, words in _CAVEATS.items() if counts[name]]
+
+
+def format_summary(summary: dict[str, Any]) -> str:
+    counts, models = summary["counts"], summary["models"]
+    headings = {"bare": "backbone", "model": "refined"} if "bare" in models else {"model": "model"}
+    lines = [
+        f"{counts['positive']} positive and {counts['negative']} negative cases, "
+        f"threshold {summary['threshold']:.4g}",
+        " " * 18 + "".join(f"{heading:>11}" for heading in headings.values()),
+    ]
+    for metric, name in METRIC_NAMES.items():
+        values = [models[model][metric] for model in headings]
+        cells = "".join(f"{'undefined':>11}" if value is None else f"{value:11.3f}" for value in values)
+        reason = models["model"]["undefined"].get(metric)
+        lines.append(f"{name:18}{cells}" + (f"  ({reason})" if reason else ""))
+    lines += caveats(counts)
+    if summary["phantom"]:
+        lines.append("Measured on synthetic phantoms: not a clinical result.")
+    elif summary["demo_weights"]:
+        lines.append("The weights were trained on synthetic phantoms: not a clinical result.")
+    return "\n".join(lines)
