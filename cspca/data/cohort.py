@@ -1,0 +1,105 @@
+"""Preparing a whole cohort in parallel, through a cache."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+
+from tqdm import tqdm
+
+from analysis.errors import InputError
+from analysis.prepared import FORMAT_VERSION, PreparedStudy
+from cspca.data.digests import content_digest, scan_digest, text_digest
+from cspca.data.manifest import Case
+from cspca.data.masks import WARNING
+from cspca.data.preparation import Preparation, checked_label, prepare_images, read_study
+
+logger = logging.getLogger(__name__)
+
+_RECIPE_VERSION = 1
+"""Raise this when the same files and settings would be prepared differently."""
+_MAX_DEFAULT_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class PreparedCase:
+    case: Case
+    path: Path | None
+    """The prepared study, or `None` if it failed."""
+    reason: str = ""
+    """Why it failed: the file and the cause."""
+    label: int | None = None
+    """The stated label, else what the uncropped mask shows, else unknown."""
+    has_lesion_mask: bool = False
+    phantom: bool = False
+    scan_digest: str = ""
+    """Identifies the T2W by its voxels, under any case id."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def warnings(self) -> list[str]:
+        """The notes that say that part of the gland or of a lesion was lost."""
+        return [note.removeprefix(WARNING) for note in self.notes if note.startswith(WARNING)]
+
+
+def prepare_cohort(
+    cases: Sequence[Case], preparation: Preparation, cache_dir: Path | str, workers: int | None = None
+) -> list[PreparedCase]:
+    """One result per case, in order. A bad study is returned as failed; a full disk stops the cohort."""
+    store = _Cache(Path(cache_dir) / "prepared", preparation)
+    with ThreadPoolExecutor(workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)) as pool:
+        results = pool.map(store.prepare, cases)
+        prepared = list(tqdm(results, total=len(cases), desc="Preparing", unit="study"))
+    for result in prepared:
+        for warning in result.warnings:
+            logger.warning("%s: %s", result.case.case_id, warning)
+    return prepared
+
+
+class _Cache:
+    """Each entry is one file, `<key>-<scan digest>.npz`, so it is there whole or not at all."""
+
+    def __init__(self, folder: Path, preparation: Preparation) -> None:
+        self._folder = folder
+        self._preparation = preparation
+        self._entries = {path.name.partition("-")[0]: path for path in folder.glob("*-*.npz")}
+        self._digest = cache(content_digest)  # Several studies may share one archive.
+
+    def prepare(self, case: Case) -> PreparedCase:
+        with suppress(InputError, OSError):  # Reading the study afresh mends the entry or names the fault.
+            if path := self._entries.get(self._key(case)):
+                return _result(case, path, PreparedStudy.load(path))
+        try:
+            images = read_study(case)
+            study = prepare_images(images, self._preparation)
+            path = self._folder / f"{self._key(case)}-{scan_digest(images.scans['t2w'])}.npz"
+        except (InputError, OSError) as error:
+            return PreparedCase(case, None, str(error), case.label)
+        try:
+            study.save(path)
+        except OSError as error:
+            raise InputError(f"{self._folder}: cannot write the cache ({error.strerror or error})") from error
+        return _result(case, path, study)
+
+    def _key(self, case: Case) -> str:
+        content = {name: (self._digest(source.path), source.series) for name, source in case.sources.items()}
+        recipe = (_RECIPE_VERSION, FORMAT_VERSION, asdict(self._preparation), content)
+        return text_digest(json.dumps(recipe))[:32]
+
+
+def _result(case: Case, path: Path, study: PreparedStudy) -> PreparedCase:
+    voxels = study.scan_lesion_voxels
+    return PreparedCase(
+        case=case,
+        path=path,
+        label=case.label if voxels is None else checked_label(case, voxels.size > 0),
+        has_lesion_mask=voxels is not None,
+        phantom=study.phantom,
+        scan_digest=path.stem.partition("-")[2],
+        notes=study.notes,
+    )

@@ -1,0 +1,31 @@
+"""Hashes of content, which do not change when files are moved, renamed or touched."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+
+from cspca.data.geometry import upright
+from cspca.data.sources import files_below
+from cspca.data.volume import Volume
+
+_SAMPLES_PER_ROW = 128
+
+
+def content_digest(path: Path) -> str:
+    """The hash of a file's bytes, or of those of all the files in a folder."""
+    if path.is_dir():
+        return text_digest("".join(sorted(map(content_digest, files_below(path)))))
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def scan_digest(t2w: Volume) -> str:
+    """The hash of voxels from every slice: the same for one scan in any format, type or axis order."""
+    array = upright(t2w).array
+    step = max(1, min(array.shape[1:]) // _SAMPLES_PER_ROW)
+    return hashlib.sha256(array[:, ::step, ::step].astype(np.float32).tobytes()).hexdigest()[:32]

@@ -1,0 +1,127 @@
+"""The manifest: one row per study, naming its images and what is known about it."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+
+from analysis.errors import InputError
+from analysis.prepared import SEQUENCES
+from cspca.data.sources import Source
+from cspca.data.tables import Row, read_rows
+
+IMAGE_COLUMNS = (*SEQUENCES, "gland", "lesion")
+_REQUIRED = ("case_id", *SEQUENCES)
+_OPTIONAL = ("patient_id", "gland", "lesion", "label", "grade", "fold")
+_OTHER_NAMES_FOR_PATIENT = {"patient", "patients", "patient_ids", "pid", "subject", "subject_id", "subjectid"}
+# A case id names a folder, on any system, beside the run's own tables.
+_UNSAFE_ID = re.compile(
+    r"""[/\\:*?"<>|\x00-\x1f] | ^\. | \.$ | \.(csv|json)$ | ^(con|prn|aux|nul|com\d|lpt\d)(\.|$)""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_MAX_ID_BYTES = 200
+
+
+@dataclass(frozen=True)
+class Case:
+    case_id: str
+    t2w: Source | None = None
+    hbv: Source | None = None
+    adc: Source | None = None
+    gland: Source | None = None
+    lesion: Source | None = None
+    patient_id: str = ""
+    """Defaults to `case_id`."""
+    label: int | None = None
+    """1 for significant cancer, as stated. `None` is unknown, never negative."""
+    grade: int | None = None
+    fold: int | None = None
+    strata: dict[str, str] = field(default_factory=dict, hash=False)
+    """The site and every further column."""
+
+    def __post_init__(self) -> None:
+        if not self.patient_id:
+            object.__setattr__(self, "patient_id", self.case_id)
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """The images and masks that are named, by column."""
+        return {name: source for name in IMAGE_COLUMNS if (source := getattr(self, name))}
+
+
+def read_manifest(path: Path) -> list[Case]:
+    rows = read_rows(path, _REQUIRED, _OPTIONAL)
+    if rows and "patient_id" not in rows[0].cells:
+        # Taken for a stratum, such a column would let one patient into both training and test.
+        for name in _OTHER_NAMES_FOR_PATIENT.intersection(rows[0].cells):
+            raise InputError(f"{path}: has a column {name} but no patient_id; rename it, or add patient_id")
+    folder = path.absolute().parent
+    return checked_cases([_case(row, folder) for row in rows], path)
+
+
+def _case(row: Row, folder: Path) -> Case:
+    if not row.cells["case_id"]:
+        raise InputError(f"{row.where}: case_id is empty")
+    sources = {name: Source.from_cell(row.value(name), folder) for name in IMAGE_COLUMNS if row.value(name)}
+    return Case(
+        case_id=row.cells["case_id"],
+        patient_id=row.cells.get("patient_id", ""),
+        label=row.truth("label"),
+        grade=row.whole_number("grade", highest=5),
+        fold=row.whole_number("fold", highest=999),
+        strata={name: cell for name, cell in row.cells.items() if name not in _REQUIRED + _OPTIONAL},
+        **sources,
+    )
+
+
+def manifest_table(cases: Sequence[Case], folder: Path) -> pd.DataFrame:
+    """The table to save in `folder`. Optional columns that no case fills are left out."""
+    rows = []
+    for case in cases:
+        images = {name: source.to_cell(folder) for name, source in case.sources.items()}
+        numbers = {
+            name: str(n) for name in ("label", "grade", "fold") if (n := getattr(case, name)) is not None
+        }
+        rows.append({"case_id": case.case_id, "patient_id": case.patient_id} | images | numbers | case.strata)
+    table = pd.DataFrame(rows)
+    known = [*_REQUIRED, *(name for name in _OPTIONAL if name in table)]
+    return table.reindex(columns=[*known, *table.columns.difference(known, sort=False)]).fillna("")
+
+
+def checked_cases(cases: list[Case], origin: Path) -> list[Case]:
+    """The cases, unless there are none or they cannot be used together."""
+    if not cases:
+        raise InputError(f"{origin}: holds no studies")
+    if problems := [*_id_problems(cases), *_fold_problems(cases)]:
+        raise InputError("\n".join(f"{origin}: {problem}" for problem in problems))
+    return cases
+
+
+def _id_problems(cases: Sequence[Case]) -> list[str]:
+    problems = []
+    by_folder: dict[str, list[str]] = {}
+    for case_id in (case.case_id for case in cases):
+        by_folder.setdefault(unicodedata.normalize("NFC", case_id).casefold(), []).append(case_id)
+        if _UNSAFE_ID.search(case_id) or not 0 < len(case_id.encode()) <= _MAX_ID_BYTES:
+            problems.append(f"case id {case_id!r} cannot name a folder; use letters, digits, '-' and '_'")
+    for ids in by_folder.values():
+        if len(ids) > 1:
+            spellings = " and ".join(map(repr, dict.fromkeys(ids)))
+            problems.append(f"case id {spellings} is repeated; ids must differ in more than letter case")
+    return problems
+
+
+def _fold_problems(cases: Sequence[Case]) -> list[str]:
+    folds: dict[str, dict[int, str]] = {}
+    for case in cases:
+        if case.fold is not None:
+            folds.setdefault(case.patient_id, {})[case.fold] = case.case_id
+    return [
+        f"patient {patient} is in more than one fold: "
+        + ", ".join(f"{case_id} in fold {fold}" for fold, case_id in studies.items())
+        for patient, studies in folds.items()
+        if len(studies) > 1
+    ]

@@ -1,0 +1,95 @@
+"""Gland and lesion masks: what counts as one, and what preparation did to it."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import ndimage
+
+from analysis.errors import InputError
+from analysis.grid import Grid
+from cspca.data.geometry import box_around, resampled, sub_grid, trimmed
+from cspca.data.volume import Volume
+
+WARNING = "warning: "
+"""What a note starts with when part of the gland or of a lesion did not reach the prepared study."""
+_GLAND_ML = (3, 500)
+_SPECK_SHARE = 0.1
+_WHOLE_NUMBER_TOLERANCE = 1e-3
+_TOUCHING = np.ones((3, 3, 3))
+
+
+def as_mask(volume: Volume) -> Volume | None:
+    """The mask's labels as uint8, cut to their box. `None` if it is all zero, whatever its grid."""
+    if (box := trimmed(volume)) is None:
+        return None
+    labels = box.array
+    if labels.dtype.kind == "f":
+        labels = np.rint(labels)
+        if (error := np.abs(box.array - labels)).max() > _WHOLE_NUMBER_TOLERANCE:
+            raise InputError(
+                f"{volume.name}: a mask holds whole numbers, but this one has values such as"
+                f" {box.array.flat[error.argmax()]:.3g}; threshold it, or resample it by nearest neighbour"
+            )
+    if labels.min() < 0:
+        raise InputError(f"{volume.name}: a mask has no negative values, but this one has {labels.min():g}")
+    if labels.max() > 255:
+        labels = np.minimum(labels, 255)
+    return trimmed(replace(box, array=labels.astype(np.uint8)))
+
+
+def as_gland(volume: Volume) -> Volume:
+    """The union of the mask's labels, without stray specks."""
+    if (mask := as_mask(volume)) is None:
+        raise InputError(f"{volume.name}: the gland mask is empty")
+    pieces, _ = ndimage.label(mask.array, _TOUCHING)
+    sizes = np.bincount(pieces[pieces > 0])
+    kept = sizes >= _SPECK_SHARE * sizes.max()
+    millilitres = sizes * mask.grid.voxel_mm3 / 1000
+    if not _GLAND_ML[0] <= millilitres[kept].sum() <= _GLAND_ML[1]:
+        raise InputError(
+            f"{volume.name}: the gland mask measures {millilitres[kept].sum():.1f} mL;"
+            f" a prostate has {_GLAND_ML[0]} to {_GLAND_ML[1]} mL"
+        )
+    notes = mask.notes
+    if stray := millilitres[~kept].sum():
+        notes = (*notes, f"{stray:.2g} mL of stray specks left out")
+    return trimmed(replace(mask, array=kept[pieces], notes=notes)) or mask
+
+
+def voxels_on_scan(lesion: Volume, scan: Grid) -> np.ndarray:
+    """The whole lesion mask, as flat indices into `scan`."""
+    start, stop = box_around(lesion.grid, scan)
+    indices = np.argwhere(resampled(lesion, sub_grid(scan, start, stop - start), nearest=True)) + start
+    if not len(indices):
+        raise InputError(
+            f"{lesion.name}: no voxel of this lesion mask lies on the T2W; is it another study's?"
+        )
+    return np.ravel_multi_index(tuple(indices.T), scan.shape)
+
+
+def lesion_losses(lesion: Volume, grid: Grid, inside: np.ndarray) -> list[str]:
+    """A note for each lesion that `grid` loses, clips or splits."""
+    pieces, count = ndimage.label(lesion.array, _TOUCHING)
+    voxels = np.argwhere(pieces)
+    owners = pieces[tuple(voxels.T)]
+    places = grid.to_indices(lesion.grid.to_lps(voxels)).T
+    seen = ndimage.map_coordinates(inside, places, order=0, mode="grid-constant")
+    sizes, seen_sizes = np.bincount(owners), np.bincount(owners, weights=seen)
+    prepared = resampled(replace(lesion, array=pieces), grid, nearest=True) * inside
+    boxes = ndimage.find_objects(prepared, count)
+
+    notes = []
+    for number, box in enumerate(boxes, start=1):
+        name = f"a lesion of {sizes[number] * lesion.grid.voxel_mm3:.3g} mm3"
+        if box is None:
+            cause = (
+                "falls between the prepared voxels"
+                if seen_sizes[number]
+                else "lies outside the field or scan"
+            )
+            notes.append(f"{WARNING}{name} is lost: it {cause}")
+        elif cut := 1 - seen_sizes[number] / sizes[number]:
+            notes.append(f"{WARNING}{name} is clipped: {cut:.1%} of it lies outside the field or scan")
+        elif (parts := ndimage.label(prepared[box] == number, _TOUCHING)[1]) > 1:
+            notes.append(f"{name} is split into {parts} parts by resampling")
+    return sorted(notes)

@@ -1,0 +1,58 @@
+"""What every reader returns, and the checks that make it an image."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import SimpleITK as sitk
+from scipy.linalg import polar
+
+from analysis.errors import InputError
+from analysis.grid import Grid
+
+# The cosine between two axes: what float32 leaves, and what rounding to three decimals can.
+_UNREMARKABLE_SKEW = 1e-4
+_MAX_SKEW = 3e-3
+
+
+@dataclass(frozen=True)
+class Volume:
+    """Finite voxels on a grid with perpendicular axes."""
+
+    array: np.ndarray
+    grid: Grid
+    name: str
+    """Where it came from, for messages."""
+    description: str = ""
+    notes: tuple[str, ...] = ()
+
+    def image(self) -> sitk.Image:
+        return self.grid.image(np.ascontiguousarray(self.array))
+
+
+def checked_volume(
+    array: np.ndarray, affine: np.ndarray, name: str, description: str = "", notes: tuple[str, ...] = ()
+) -> Volume:
+    """`array` runs (slice, row, column), and `affine` maps (column, row, slice) to LPS millimetres."""
+    if array.dtype.kind not in "uif":
+        raise InputError(f"{name}: holds colour or complex values, not one number per voxel")
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise InputError(f"{name}: holds NaN or infinity in {np.count_nonzero(~np.isfinite(array)):,} voxels")
+    spacing = np.linalg.norm(affine[:3, :3], axis=0)
+    if not (np.isfinite(affine).all() and spacing.all()):
+        raise InputError(f"{name}: its header gives no usable voxel size or position")
+    direction = affine[:3, :3] / spacing
+    skew = np.abs(direction.T @ direction - np.eye(3)).max()
+    if skew > _MAX_SKEW:
+        raise InputError(
+            f"{name}: its axes are sheared by {np.degrees(np.arcsin(min(skew, 1))):.1f} degrees;"
+            " resample it onto perpendicular axes"
+        )
+    if skew > _UNREMARKABLE_SKEW:
+        notes = (*notes, f"axes made perpendicular; they were skewed by {np.degrees(skew):.2f} degrees")
+    grid = Grid(
+        size=array.shape[::-1],
+        spacing=tuple(spacing.tolist()),
+        origin=tuple(affine[:3, 3].tolist()),
+        direction=tuple(polar(direction)[0].ravel().tolist()),
+    )
+    return Volume(array.astype(array.dtype.newbyteorder("="), copy=False), grid, name, description, notes)
