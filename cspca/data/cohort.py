@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from tqdm import tqdm
 
 from analysis.errors import InputError
 from analysis.prepared import FORMAT_VERSION, PreparedStudy
+from cspca.data.dicom.series import list_series
 from cspca.data.digests import content_digest, scan_digest, text_digest
 from cspca.data.manifest import Case
 from cspca.data.masks import WARNING
@@ -48,14 +49,19 @@ class PreparedCase:
 
 
 def prepare_cohort(
-    cases: Sequence[Case], preparation: Preparation, cache_dir: Path | str, workers: int | None = None
+    cases: Sequence[Case],
+    preparation: Preparation,
+    cache_dir: Path | str,
+    workers: int | None = None,
+    *,
+    log_warnings: bool = True,
 ) -> list[PreparedCase]:
     """One result per case, in order. A bad study is returned as failed; a full disk stops the cohort."""
     store = _Cache(Path(cache_dir) / "prepared", preparation)
     with ThreadPoolExecutor(workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)) as pool:
         results = pool.map(store.prepare, cases)
         prepared = list(tqdm(results, total=len(cases), desc="Preparing", unit="study"))
-    for result in prepared:
+    for result in prepared if log_warnings else ():
         for warning in result.warnings:
             logger.warning("%s: %s", result.case.case_id, warning)
     return prepared
@@ -68,14 +74,16 @@ class _Cache:
         self._folder = folder
         self._preparation = preparation
         self._entries = {path.name.partition("-")[0]: path for path in folder.glob("*-*.npz")}
-        self._digest = cache(content_digest)  # Several studies may share one archive.
+        # Many studies may share one archive or folder, which is then gone through once.
+        self._digest = cache(content_digest)
+        self._catalogue = lru_cache(maxsize=64)(list_series)
 
     def prepare(self, case: Case) -> PreparedCase:
         with suppress(InputError, OSError):  # Reading the study afresh mends the entry or names the fault.
             if path := self._entries.get(self._key(case)):
                 return _result(case, path, PreparedStudy.load(path))
         try:
-            images = read_study(case)
+            images = read_study(case, self._catalogue)
             study = prepare_images(images, self._preparation)
             path = self._folder / f"{self._key(case)}-{scan_digest(images.scans['t2w'])}.npz"
         except (InputError, OSError) as error:

@@ -3,11 +3,48 @@
 from pathlib import Path
 
 from analysis.errors import InputError
-from cspca.data.manifest import Case, read_manifest
+from cspca.data.layouts import dicom, nnunet, picai, prostate158
+from cspca.data.manifest import Case, cohort_problems, read_manifest
+from cspca.data.sources import files_below
+
+_LAYOUTS = (picai.find_cases, nnunet.find_cases, prostate158.find_cases, dicom.find_cases)
 
 
 def load_dataset(path: Path | str) -> list[Case]:
-    path = Path(path).expanduser()
-    if not path.exists():
-        raise InputError(f"{path}: no such file or folder")
-    return read_manifest(path / "manifest.csv" if path.is_dir() else path)
+    """The cases of a manifest, of a folder with a manifest.csv, or of a layout that `index_cases` knows."""
+    return _sound(*read_dataset(Path(path)))
+
+
+def index_cases(source: Path) -> list[Case]:
+    """The cases of a PI-CAI, nnU-Net raw, Prostate158 or DICOM cohort."""
+    return _sound(*_read_layout(source))
+
+
+def read_dataset(path: Path) -> tuple[list[Case], list[str]]:
+    """The cases that can be read, and all that keeps them from being used as a cohort."""
+    path = path.expanduser()
+    if (path / "manifest.csv").is_file():
+        return read_manifest(path / "manifest.csv")
+    if path.is_file() and path.suffix.lower() != ".zip" and not prostate158.is_table(path):
+        return read_manifest(path)
+    return _read_layout(path)
+
+
+def _sound(cases: list[Case], problems: list[str]) -> list[Case]:
+    if problems:
+        raise InputError("\n".join(problems))
+    return cases
+
+
+def _read_layout(source: Path) -> tuple[list[Case], list[str]]:
+    if not source.exists():
+        raise InputError(f"{source}: no such file or folder")
+    source = source.resolve()
+    files = files_below(source) if source.is_dir() else [source]
+    for find_cases in _LAYOUTS:
+        if (cases := find_cases(source, files)) is not None:
+            return cases, cohort_problems(cases, source)
+    raise InputError(
+        f"{source}: holds no studies: found no manifest.csv, and no images of PI-CAI, Prostate158,"
+        " nnU-Net raw or DICOM MR"
+    )

@@ -12,7 +12,7 @@ from analysis.grid import Grid
 from cspca.data.volume import Volume
 
 TIE_BREAK = 1e-3
-"""Far below a voxel and far above a header's rounding, so that ties fall the same way however a file is stored."""
+"""Far below a voxel and far above a header's rounding, so ties fall one way however a file is stored."""
 _MAX_TILT_DEGREES = 60
 
 
@@ -23,7 +23,7 @@ def sub_grid(grid: Grid, start: ArrayLike, shape: ArrayLike) -> Grid:
 
 def trimmed(volume: Volume) -> Volume | None:
     """The smallest box that holds every non-zero voxel, or `None` if there is none."""
-    in_plane = volume.array.any(axis=0)
+    in_plane = np.asarray(volume.array.any(axis=0))
     if not in_plane.any():
         return None
     rows, columns = _span(in_plane.any(axis=1)), _span(in_plane.any(axis=0))
@@ -33,7 +33,7 @@ def trimmed(volume: Volume) -> Volume | None:
     return replace(volume, array=array, grid=sub_grid(volume.grid, start, array.shape))
 
 
-def _span(filled: np.ndarray) -> slice:
+def _span(filled: ArrayLike) -> slice:
     places = np.flatnonzero(filled)
     return slice(places[0], places[-1] + 1)
 

@@ -12,6 +12,9 @@ from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
 from analysis.errors import InputError
+from cspca.data.dicom.choice import choose
+from cspca.data.dicom.series import Catalogue, list_series
+from cspca.data.dicom.stack import read_series
 from cspca.data.limits import check_voxels
 from cspca.data.sources import Source, image_stem
 from cspca.data.volume import Volume, checked_volume
@@ -34,12 +37,14 @@ def read_image(source: Source | Path | str) -> sitk.Image:
     return read_volume(source if isinstance(source, Source) else Source(Path(source))).image()
 
 
-def read_volume(source: Source, sequence: str = "") -> Volume:
+def read_volume(source: Source, sequence: str = "", catalogue: Catalogue = list_series) -> Volume:
     """`sequence` says which series to take where `source` holds several."""
     path = source.path
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     try:
+        if path.is_dir() or not image_stem(path):
+            return read_series(choose(catalogue(path), source, sequence))
         return _read_with_itk(path) if path.suffix.lower() in (".mha", ".nrrd") else _read_nifti(path)
     except InputError:
         raise

@@ -15,7 +15,7 @@ from cspca.data.tables import Row, read_rows
 
 IMAGE_COLUMNS = (*SEQUENCES, "gland", "lesion")
 _REQUIRED = ("case_id", *SEQUENCES)
-_OPTIONAL = ("patient_id", "gland", "lesion", "label", "grade", "fold")
+_COLUMNS = ("case_id", "patient_id", *IMAGE_COLUMNS, "label", "grade", "fold")
 _OTHER_NAMES_FOR_PATIENT = {"patient", "patients", "patient_ids", "pid", "subject", "subject_id", "subjectid"}
 # A case id names a folder, on any system, beside the run's own tables.
 _UNSAFE_ID = re.compile(
@@ -52,28 +52,38 @@ class Case:
         return {name: source for name in IMAGE_COLUMNS if (source := getattr(self, name))}
 
 
-def read_manifest(path: Path) -> list[Case]:
-    rows = read_rows(path, _REQUIRED, _OPTIONAL)
+def read_manifest(path: Path) -> tuple[list[Case], list[str]]:
+    """The cases of the rows that can be read, and every problem of the table."""
+    rows = read_rows(path, _REQUIRED, _COLUMNS)
     if rows and "patient_id" not in rows[0].cells:
         # Taken for a stratum, such a column would let one patient into both training and test.
         for name in _OTHER_NAMES_FOR_PATIENT.intersection(rows[0].cells):
             raise InputError(f"{path}: has a column {name} but no patient_id; rename it, or add patient_id")
-    folder = path.absolute().parent
-    return checked_cases([_case(row, folder) for row in rows], path)
+    cases, problems = [], []
+    for row in rows:
+        try:
+            cases.append(_case(row, path.absolute().parent))
+        except InputError as error:
+            problems.append(str(error))
+    return cases, problems + (cohort_problems(cases, path) if cases or not problems else [])
 
 
 def _case(row: Row, folder: Path) -> Case:
     if not row.cells["case_id"]:
         raise InputError(f"{row.where}: case_id is empty")
-    sources = {name: Source.from_cell(row.value(name), folder) for name in IMAGE_COLUMNS if row.value(name)}
+    t2w, hbv, adc, gland, lesion = (row.source(name, folder) for name in IMAGE_COLUMNS)
     return Case(
-        case_id=row.cells["case_id"],
+        row.cells["case_id"],
+        t2w,
+        hbv,
+        adc,
+        gland,
+        lesion,
         patient_id=row.cells.get("patient_id", ""),
         label=row.truth("label"),
         grade=row.whole_number("grade", highest=5),
         fold=row.whole_number("fold", highest=999),
-        strata={name: cell for name, cell in row.cells.items() if name not in _REQUIRED + _OPTIONAL},
-        **sources,
+        strata={name: cell for name, cell in row.cells.items() if name not in _COLUMNS},
     )
 
 
@@ -87,17 +97,14 @@ def manifest_table(cases: Sequence[Case], folder: Path) -> pd.DataFrame:
         }
         rows.append({"case_id": case.case_id, "patient_id": case.patient_id} | images | numbers | case.strata)
     table = pd.DataFrame(rows)
-    known = [*_REQUIRED, *(name for name in _OPTIONAL if name in table)]
+    known = [name for name in _COLUMNS if name in _REQUIRED or name in table]
     return table.reindex(columns=[*known, *table.columns.difference(known, sort=False)]).fillna("")
 
 
-def checked_cases(cases: list[Case], origin: Path) -> list[Case]:
-    """The cases, unless there are none or they cannot be used together."""
-    if not cases:
-        raise InputError(f"{origin}: holds no studies")
-    if problems := [*_id_problems(cases), *_fold_problems(cases)]:
-        raise InputError("\n".join(f"{origin}: {problem}" for problem in problems))
-    return cases
+def cohort_problems(cases: Sequence[Case], origin: Path) -> list[str]:
+    """What keeps these cases from being used together."""
+    problems = [*_id_problems(cases), *_fold_problems(cases)] if cases else ["holds no studies"]
+    return [f"{origin}: {problem}" for problem in problems]
 
 
 def _id_problems(cases: Sequence[Case]) -> list[str]:

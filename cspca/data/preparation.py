@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import SimpleITK as sitk
@@ -10,6 +11,7 @@ from analysis.errors import InputError
 from analysis.grid import Grid
 from analysis.prepared import PHANTOM_MARK, SEQUENCES, PreparedStudy
 from cspca.data import masks, signals
+from cspca.data.dicom.series import Catalogue, list_series
 from cspca.data.field import grown_to_cover, place_field
 from cspca.data.geometry import reach, resampled, trimmed, upright
 from cspca.data.images import read_volume
@@ -56,17 +58,17 @@ class StudyImages:
 
 def prepare_study(case: Case, preparation: Preparation, *, cover: sitk.Image | None = None) -> PreparedStudy:
     """The study on its field, which also grows to hold the non-zero voxels of `cover`."""
-    return prepare_images(read_study(case), preparation, cover=cover)
+    return prepare_images(read_study(case, cache(list_series)), preparation, cover=cover)
 
 
-def read_study(case: Case) -> StudyImages:
+def read_study(case: Case, catalogue: Catalogue) -> StudyImages:
     """Read every file of the study, and report the faults of all of them together."""
     volumes: dict[str, Volume] = {}
     lesion = None
     faults = [f"no {name} is named" for name in (*SEQUENCES, "gland") if name not in case.sources]
     for name, source in case.sources.items():
         try:
-            volumes[name] = read_volume(source, name)
+            volumes[name] = read_volume(source, name, catalogue)
             if name == "gland":
                 volumes[name] = masks.as_gland(volumes[name])
             if name == "lesion":

@@ -38,7 +38,7 @@ def check_diffusion_order(scans: dict[str, Volume], in_gland: dict[str, np.ndarr
     if _unit_of(adc) is None or (with_adc < 0.1 and with_hbv > max(with_adc, 0) + 0.3):
         raise InputError(
             f"{scans['adc'].name}: ADC and HBV look swapped: this image does not behave as an ADC map"
-            f" in the gland (median {np.median(adc):.4g}), and {scans['hbv'].name} does ({np.median(hbv):.4g})"
+            f" in the gland (median {np.median(adc):.4g}), and {scans['hbv'].name} does"
         )
 
 
@@ -46,8 +46,8 @@ def adc_unit(scan: Volume, in_gland: np.ndarray) -> tuple[str, float]:
     """The unit's name, and the factor that turns it into 1e-6 mm2/s."""
     if (unit := _unit_of(in_gland)) is None:
         raise InputError(
-            f"{scan.name}: the gland's median of {np.median(in_gland):.4g} is no ADC in {', '.join(_ADC_UNITS)};"
-            f" expected {_GLAND_ADC[0]} to {_GLAND_ADC[1]} in the first"
+            f"{scan.name}: the gland's median of {np.median(in_gland):.4g} is no plausible ADC; expected"
+            f" {_GLAND_ADC[0]} to {_GLAND_ADC[1]} in 1e-6 mm2/s, or the same in 1e-3 mm2/s or mm2/s"
         )
     return unit, _ADC_UNITS[unit]
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from analysis.errors import InputError
 from analysis.files import unescape_cell
 from cspca.data.limits import MAX_TABLE_BYTES, check_bytes
+from cspca.data.sources import Source
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 50
@@ -29,6 +30,9 @@ class Row:
         """The cell, or "" where it is absent or spells a missing value."""
         cell = self.cells.get(column, "")
         return "" if cell.lower() in _NO_VALUE else cell
+
+    def source(self, column: str, folder: Path) -> Source | None:
+        return Source.from_cell(cell, folder) if (cell := self.value(column)) else None
 
     def whole_number(self, column: str, highest: int) -> int | None:
         if not (cell := self.value(column)):

@@ -1,0 +1,87 @@
+"""`cspca check`: prepare every study, and report every problem at once."""
+
+import argparse
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from analysis.files import write_table
+from cspca.data.cohort import PreparedCase, prepare_cohort
+from cspca.data.dataset import read_dataset
+from cspca.data.preparation import Preparation
+from cspca.data.thumbnails import STUDIES_PER_SHEET, draw_sheet
+
+_LABEL_NAMES = {1: "positive", 0: "negative", None: "unknown"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dataset", type=Path, help="a manifest, or anything that `cspca index` recognises")
+    parser.add_argument(
+        "--out", type=Path, default=Path("cspca-check"), help="for the table and sheets; default: %(default)s"
+    )
+    parser.add_argument("--cache_dir", type=Path, help="keep the prepared studies here, for later runs")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    cases, problems = read_dataset(arguments.dataset)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    # Beside the output, because a cohort may not fit in the system's temporary folder.
+    with tempfile.TemporaryDirectory(prefix=".cache-", dir=arguments.out) as scratch:
+        results = prepare_cohort(cases, Preparation(), arguments.cache_dir or scratch, log_warnings=False)
+        _draw_sheets(arguments.out, results)
+    found = list(_study_problems(results))
+    write_table(arguments.out / "studies.csv", _table(results, found))
+    problems += [
+        f"{r.case.case_id}: {text}" for r, texts in zip(results, found, strict=True) for text in texts
+    ]
+    for problem in problems:
+        print(problem)
+    labels = Counter(result.label for result in results if result.path)
+    counts = ", ".join(f"{labels[label]} {name}" for label, name in _LABEL_NAMES.items())
+    print(f"Prepared {labels.total()} of {len(results)} studies ({counts}). Problems: {len(problems)}.")
+    print(f"Notes and thumbnails are in {arguments.out}")
+    return 1 if problems else 0
+
+
+def _study_problems(results: list[PreparedCase]) -> Iterator[list[str]]:
+    first_with_scan: dict[str, PreparedCase] = {}
+    for result in results:
+        if not result.path:
+            yield [result.reason]
+            continue
+        problems = result.warnings
+        if result.label and not result.has_lesion_mask:
+            problems.append("is positive but has no lesion mask")
+        if (first := first_with_scan.setdefault(result.scan_digest, result)) is not result:
+            problems.append(f"{result.case.t2w} is the same scan as that of {first.case.case_id}")
+        yield problems
+
+
+def _table(results: list[PreparedCase], problems: list[list[str]]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "case_id": [result.case.case_id for result in results],
+            "status": ["ok" if result.path else "failed" for result in results],
+            "label": pd.array([result.label for result in results], dtype="Int64"),
+            "problems": ["; ".join(texts) for texts in problems],
+            "notes": ["; ".join(result.notes) for result in results],
+        }
+    )
+
+
+def _draw_sheets(folder: Path, results: list[PreparedCase]) -> None:
+    for stale in folder.glob("thumbnails-[0-9][0-9][0-9].png"):
+        stale.unlink()
+    studies = [
+        (
+            f"{result.case.case_id}: {_LABEL_NAMES[result.label]}" + ", see problems" * bool(result.warnings),
+            result.path,
+        )
+        for result in results
+        if result.path
+    ]
+    for sheet, start in enumerate(range(0, len(studies), STUDIES_PER_SHEET), start=1):
+        draw_sheet(folder / f"thumbnails-{sheet:03}.png", studies[start : start + STUDIES_PER_SHEET])

@@ -1,0 +1,56 @@
+"""A folder, a zip or a single file, seen as named files."""
+
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from analysis.errors import InputError
+from cspca.data.limits import MAX_ARCHIVE_BYTES, MAX_DICOM_FILE_BYTES, check_bytes
+from cspca.data.sources import files_below
+
+
+def is_zip(path: Path) -> bool:
+    return path.suffix.lower() == ".zip" and path.is_file()
+
+
+class Container:
+    """Archives are read in place, so no name within one ever becomes a path on disk."""
+
+    def __init__(self, path: Path, archive: zipfile.ZipFile | None) -> None:
+        self._path = path
+        self._archive = archive
+
+    def names(self) -> list[str]:
+        if self._archive:
+            return sorted(entry.filename for entry in self._archive.infolist() if not entry.is_dir())
+        if self._path.is_dir():
+            return [file.relative_to(self._path).as_posix() for file in files_below(self._path)]
+        return [""]
+
+    def open(self, name: str) -> IO[bytes]:
+        return self._archive.open(name) if self._archive else (self._path / name).open("rb")
+
+    def check_size(self, name: str) -> None:
+        size = self._archive.getinfo(name).file_size if self._archive else (self._path / name).stat().st_size
+        check_bytes(size, MAX_DICOM_FILE_BYTES, self._path / name)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Container]:
+    if not is_zip(path):
+        yield Container(path, None)
+        return
+    try:
+        archive = zipfile.ZipFile(path)
+    except zipfile.BadZipFile as error:
+        raise InputError(
+            f"{path}: cannot be opened; the zip may be truncated or damaged ({error})"
+        ) from error
+    with archive:
+        entries = archive.infolist()
+        check_bytes(sum(entry.file_size for entry in entries), MAX_ARCHIVE_BYTES, f"{path}, unpacked")
+        if any(entry.flag_bits & 1 for entry in entries):
+            raise InputError(f"{path}: is protected by a password; unpack it first")
+        yield Container(path, archive)

@@ -1,0 +1,82 @@
+"""DICOM as it is exported: any number of studies, in any nesting of folders, loose or in zips."""
+
+import logging
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+from tqdm import tqdm
+
+from analysis.prepared import SEQUENCES
+from cspca.data.dicom.choice import EITHER, candidates, inventory, kind_of, selector
+from cspca.data.dicom.containers import is_zip
+from cspca.data.dicom.series import Series, list_series
+from cspca.data.manifest import Case
+from cspca.data.sources import Source, image_stem
+
+logger = logging.getLogger(__name__)
+
+
+def find_cases(source: Path, files: list[Path]) -> list[Case] | None:
+    containers = dict.fromkeys([source, *filter(is_zip, files)])
+    found = {path: list_series(path) for path in tqdm(containers, desc="Reading headers", delay=2)}
+    studies = _studies([series for in_container in found.values() for series in in_container])
+    if not studies:
+        return None
+    nearby = files if source.is_dir() else sorted(source.parent.iterdir())
+    masks = {image_stem(file): Source(file) for file in nearby}
+    cases = []
+    for case_id, study in zip(_case_ids(studies), studies, strict=True):
+        t2w, hbv, adc = (_source(case_id, study, name, found) for name in SEQUENCES)
+        gland, lesion = masks.get(f"{case_id}_gland"), masks.get(f"{case_id}_lesion")
+        cases.append(Case(case_id, t2w, hbv, adc, gland, lesion, patient_id=study[0].patient_id))
+    return cases
+
+
+def _studies(found: list[Series]) -> list[list[Series]]:
+    """The series by study, in order of patient and date. Of two copies of a series, the fuller counts."""
+    studies: dict[tuple[str, str], dict[tuple[str, str], Series]] = {}
+    for series in found:
+        study = studies.setdefault((series.patient_id, series.study_uid), {})
+        key = (series.uid, kind_of(series))
+        study[key] = max(study.get(key, series), series, key=lambda copy: len(copy.frames))
+    listed = [list(study.values()) for study in studies.values()]
+    return sorted(listed, key=lambda study: (study[0].patient_id, study[0].study_date, study[0].study_uid))
+
+
+def _case_ids(studies: list[list[Series]]) -> list[str]:
+    """The patient's id, with the date where that is not unique, and then with a running number."""
+    ids = [re.sub(r"[^\w-]+", "_", study[0].patient_id) or "study" for study in studies]
+    dates = [re.sub(r"\D", "", study[0].study_date) for study in studies]
+    for endings in (dates, [str(place + 1) for place in range(len(ids))]):
+        counts = Counter(map(str.casefold, ids))
+        ids = [
+            f"{case_id}_{ending}" if ending and counts[case_id.casefold()] > 1 else case_id
+            for case_id, ending in zip(ids, endings, strict=True)
+        ]
+    return ids
+
+
+def _source(
+    case_id: str, study: list[Series], sequence: str, found: dict[Path, list[Series]]
+) -> Source | None:
+    """Where several series fit, the source lists them all, and preparation asks for a choice."""
+    fitting = candidates(study, sequence)
+    containers = {series.container for series in fitting}
+    if len(containers) != 1:
+        cause = f"several archives hold a {sequence}" if fitting else f"found no {sequence}"
+        logger.warning("%s: %s among %s", case_id, cause, inventory(study))
+        return None
+    path = containers.pop()
+    neighbours = found[path]
+    if path.is_dir():  # The narrowest folder, so that preparing one study does not read all the others.
+        files = [path / frame.file for series in fitting for frame in series.frames]
+        folder = Path(os.path.commonpath([file.parent for file in files]))
+        prefix = folder.relative_to(path).as_posix().removeprefix(".")
+        path, neighbours = folder, [s for s in neighbours if s.frames[0].file.startswith(prefix)]
+    if len(fitting) > 1:
+        logger.warning(
+            "%s: choose the %s in the manifest: %s", case_id, sequence, EITHER.join(map(str, fitting))
+        )
+    return Source(path, EITHER.join(selector(series, neighbours) for series in fitting))
