@@ -1,5 +1,10 @@
 """The errors that users are expected to meet."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
 
 class InputError(ValueError):
     """A fault that the user can mend. Commands show the message alone, so it names the file and the cause."""
@@ -7,3 +12,11 @@ class InputError(ValueError):
 
 class UndefinedError(InputError):
     """The data give this statistic no value. The message is the reason, shown in the value's place."""
+
+
+def attempt(compute: Callable[..., Value], *arguments: Any) -> Value | UndefinedError:
+    """The result, or the reason why there is none."""
+    try:
+        return compute(*arguments)
+    except UndefinedError as reason:
+        return reason

@@ -54,7 +54,7 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
     rows = [[escape_cell(cell) for cell in row] for row in table.itertuples(index=False)]
     safe = pd.DataFrame(rows, columns=[escape_cell(name) for name in table.columns], dtype=object)
     with written_whole(path) as scratch:
-        safe.to_csv(scratch, index=False)
+        safe.to_csv(scratch, index=False, lineterminator="\r\n")  # So that a stray \r is quoted too.
 
 
 def read_table(path: Path) -> pd.DataFrame:

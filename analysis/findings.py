@@ -26,7 +26,9 @@ def detection_map(regions: list[Region], logits: np.ndarray, grid: Grid, scan_gr
     detection = np.zeros(scan_grid.shape, dtype=np.float32)
     box = scan_grid.box_around(grid)
     part, target = detection[box], scan_grid.cropped(box)
-    peaks = special.expit(np.float32([-np.inf, *(region.values(logits).max() for region in regions)]))
+    peaks = special.expit(
+        np.array([-np.inf, *(region.values(logits).max() for region in regions)], np.float32)
+    )
     part[:] = peaks[target.take(numbered(regions, grid.shape), grid, nearest=True)]
     for region, peak in zip(regions, peaks[1:], strict=True):
         # A small region can fall between a coarser scan's voxel centres, so its peak always claims a voxel.

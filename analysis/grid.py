@@ -83,7 +83,7 @@ class Grid:
         return image
 
     def resample(self, image: sitk.Image, *, nearest: bool = False) -> np.ndarray:
-        """The image on this grid, 0 where it does not reach: linear in float32, or nearest in its own type."""
+        """The image on this grid, 0 beyond its reach: linear in float32, or nearest in its own type."""
         resampled = sitk.Resample(
             image,
             size=self.size,

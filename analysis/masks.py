@@ -14,7 +14,7 @@ CORNERS_TOUCH = np.ones((3, 3, 3), dtype=bool)
 
 def bounding_box(mask: np.ndarray) -> Box:
     """The smallest box around the true voxels; an empty box when there are none."""
-    plane = mask.any(axis=0)
+    plane = np.asarray(mask.any(axis=0))
     if not plane.any():
         return (slice(0, 0),) * 3
     profiles = (mask.any(axis=(1, 2)), plane.any(axis=1), plane.any(axis=0))
@@ -61,7 +61,10 @@ class Region:
         return volume[self.box][self.mask]
 
     def within(self, allowed: np.ndarray) -> Self:
-        return type(self)(self.box, self.mask & allowed[self.box])
+        return type(self)(self.box, np.logical_and(self.mask, allowed[self.box]))
+
+    def outside(self, excluded: np.ndarray) -> Self:
+        return type(self)(self.box, self.mask & (excluded[self.box] == 0))
 
     def full(self, shape: tuple[int, ...]) -> np.ndarray:
         """The region as a mask of the whole volume."""

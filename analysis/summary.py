@@ -1,6 +1,5 @@
 """A run's headline metrics, as `metrics.json` and as a table for the console."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from analysis import metrics, picai
-from analysis.errors import UndefinedError
+from analysis.errors import UndefinedError, attempt
 from analysis.files import write_json
-from analysis.masks import CORNERS_TOUCH, components, dice
+from analysis.masks import dice
 from analysis.prepared import PreparedStudy
+from analysis.regions import lesions
 from analysis.run import Run
 from analysis.run_folder import IMPORTED
 
@@ -25,9 +25,9 @@ METRIC_NAMES = {
     "dice": "Dice on positives",
 }
 _CAVEATS = {
-    "failed": "Failed, and left out of every metric",
-    "unlabelled": "Unlabelled, and left out of every metric",
-    "positive_without_mask": "Positive without a lesion mask, and left out of the PI-CAI metrics and Dice",
+    "failed": "Cases that failed, left out of every metric",
+    "unlabelled": "Cases without a label, left out of every metric",
+    "positive_without_mask": "Positives without a lesion mask, left out of Dice, PI-CAI metrics and regions",
     "lesions_outside_field": "Lesions outside the field that the model saw, counted as misses",
     "lesions_partly_outside_field": "Lesions partly outside the field",
 }
@@ -76,12 +76,11 @@ def score_maps(run: Run) -> MapResults:
 
 def _shares_in_field(study: PreparedStudy, scan_lesion: np.ndarray) -> list[float]:
     """For each lesion, the share of it that the model was shown."""
-    lesions = components(scan_lesion, structure=CORNERS_TOUCH)
     return [
         float(
             study.scan_grid.cropped(each.box).take(study.inside, study.grid, nearest=True)[each.mask].mean()
         )
-        for each in lesions
+        for each in lesions(scan_lesion)
     ]
 
 
@@ -110,23 +109,17 @@ def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
 def _model_metrics(run: Run, maps: MapResults, model: str) -> dict[str, Any]:
     """Each metric's value, or `None` with the reason under "undefined"."""
     cases, prefix, matches = run.scored, run.models[model], maps.matches[model]
-    recipes: dict[str, Callable[[], float]] = {
-        "case_auroc": lambda: metrics.auroc(cases[f"{prefix}score"], cases["label"]),
-        "sensitivity": lambda: metrics.sensitivity(cases[f"{prefix}flagged"], cases["label"]),
-        "specificity": lambda: metrics.specificity(cases[f"{prefix}flagged"], cases["label"]),
-        "picai_auroc": lambda: picai.picai_auroc(matches),
-        "picai_ap": lambda: picai.average_precision(matches),
-        "picai_score": lambda: picai.picai_score(matches),
-        "dice": lambda: _mean_dice(maps.dice[model]),
+    results = {
+        "case_auroc": attempt(metrics.auroc, cases[f"{prefix}score"], cases["label"]),
+        "sensitivity": attempt(metrics.sensitivity, cases[f"{prefix}flagged"], cases["label"]),
+        "specificity": attempt(metrics.specificity, cases[f"{prefix}flagged"], cases["label"]),
+        "picai_auroc": attempt(picai.picai_auroc, matches),
+        "picai_ap": attempt(picai.average_precision, matches),
+        "picai_score": attempt(picai.picai_score, matches),
+        "dice": attempt(_mean_dice, maps.dice[model]),
     }
-    values: dict[str, Any] = dict.fromkeys(recipes)
-    reasons = {}
-    for name, recipe in recipes.items():
-        try:
-            values[name] = recipe()
-        except UndefinedError as reason:
-            reasons[name] = str(reason)
-    return values | {"undefined": reasons}
+    reasons = {name: str(value) for name, value in results.items() if isinstance(value, UndefinedError)}
+    return results | dict.fromkeys(reasons) | {"undefined": reasons}
 
 
 def _mean_dice(values: list[float]) -> float:

@@ -1,0 +1,119 @@
+"""Percentile bootstraps in which the patient is the sampling unit.
+
+A resample is a column of weights that says how often each case was drawn, so thousands of resamples are
+a few array operations.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from analysis.errors import UndefinedError
+
+RESAMPLES = 10_000
+_WEIGHTS_AT_ONCE = 150_000
+"""Small enough to stay in the processor's cache."""
+
+Statistic = Callable[[np.ndarray], np.ndarray]
+"""From weights shaped (cases, resamples) to values shaped (..., resamples), NaN where undefined."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval, and the two-sided p for its being zero."""
+
+    value: float
+    low: float
+    high: float
+    p: float
+
+    @classmethod
+    def of(cls, value: float, replicates: np.ndarray) -> Self:
+        """Resamples in which the statistic is undefined, such as those with one class, are passed over."""
+        # Rounding keeps differences that should cancel from counting as gains.
+        replicates = replicates[~np.isnan(replicates)].round(12)
+        if np.isnan(value) or not replicates.size:
+            raise UndefinedError("the statistic has no value on these cases")
+        low, high = np.percentile(replicates, [2.5, 97.5])
+        p = min(1.0, 2 * min((replicates <= 0).mean(), (replicates >= 0).mean()))
+        return cls(round(float(value), 12) + 0.0, float(low) + 0.0, float(high) + 0.0, float(p))
+
+
+def _patient_numbers(patients: ArrayLike) -> tuple[np.ndarray, int]:
+    numbers, names = pd.factorize(np.asarray(patients), sort=True)
+    if (numbers < 0).any():
+        raise UndefinedError("some cases have no patient id")
+    if len(names) < 2:
+        raise UndefinedError("an interval needs at least two patients")
+    return numbers, len(names)
+
+
+def _times_drawn(rng: np.random.Generator, patients: int, resamples: int) -> np.ndarray:
+    """Counts shaped (patients, resamples). Narrow integers are faster to draw."""
+    drawn = rng.integers(
+        patients, size=(patients, resamples), dtype=np.promote_types(np.min_scalar_type(patients), "u2")
+    )
+    cells = np.multiply(drawn, resamples, dtype=np.int32)
+    cells += np.arange(resamples, dtype=np.int32)
+    return np.bincount(cells.ravel(), minlength=cells.size).astype(np.int32).reshape(cells.shape)
+
+
+def bootstrap(
+    statistic: Statistic, patients: ArrayLike, *, resamples: int = RESAMPLES, seed: int = 0
+) -> list[Estimate]:
+    """An estimate for each value that `statistic` returns. `patients` names each case's patient."""
+    numbers, count = _patient_numbers(patients)
+    rng = np.random.default_rng(seed)
+    step = max(1, _WEIGHTS_AT_ONCE // len(numbers))
+    batches = []
+    with np.errstate(invalid="ignore", divide="ignore"):
+        observed = np.ravel(statistic(np.ones((len(numbers), 1), dtype=np.int32)))
+        for start in range(0, resamples, step):
+            width = min(step, resamples - start)
+            batches.append(np.reshape(statistic(_times_drawn(rng, count, width)[numbers]), (-1, width)))
+    return [Estimate.of(*each) for each in zip(observed, np.hstack(batches), strict=True)]
+
+
+def bootstrap_mean(
+    values: ArrayLike, patients: ArrayLike, *, resamples: int = RESAMPLES, seed: int = 0
+) -> Estimate:
+    """The mean of `values`, such as paired differences, with each patient's values drawn together."""
+    values = np.asarray(values, dtype=float)
+    numbers, count = _patient_numbers(patients)
+    if values.shape != numbers.shape or not np.isfinite(values).all():
+        raise UndefinedError("every case needs one finite value and a patient id")
+    # Patients with the same total and count are interchangeable, and decisions give only a few such kinds.
+    totals = np.column_stack([np.bincount(numbers, values), np.bincount(numbers)])
+    kinds, frequency = np.unique(totals, axis=0, return_counts=True)
+    sums = np.random.default_rng(seed).multinomial(count, frequency / count, size=resamples) @ kinds
+    return Estimate.of(values.mean(), sums[:, 0] / sums[:, 1])
+
+
+def pooled_bootstrap_mean(values: ArrayLike, *, resamples: int = RESAMPLES, seed: int = 0) -> Estimate:
+    """The paper's form, which takes every row as independent, even one patient's under several seeds."""
+    return bootstrap_mean(values, np.arange(np.size(values)), resamples=resamples, seed=seed)
+
+
+def running_totals(weights: np.ndarray) -> np.ndarray:
+    """Row k holds the sum of the first k rows, from none of them to all."""
+    totals = np.zeros((len(weights) + 1, weights.shape[1]), dtype=weights.dtype)
+    for number, row in enumerate(weights):  # Several times faster than cumsum down this axis.
+        np.add(totals[number], row, out=totals[number + 1])
+    return totals
+
+
+def weighted_median(values: np.ndarray) -> Statistic:
+    """The median of the values that are not NaN, as a statistic."""
+    order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
+    ranked = np.append(values[order], np.nan)
+
+    def median(weights: np.ndarray) -> np.ndarray:
+        totals = running_totals(weights[order])
+        twice, whole = 2 * totals[1:], totals[-1]
+        return (ranked[(twice < whole).sum(axis=0)] + ranked[(twice <= whole).sum(axis=0)]) / 2
+
+    return median

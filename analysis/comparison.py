@@ -1,0 +1,103 @@
+"""Two models on the same cases, each at the threshold that gives it the same sensitivity."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from analysis.bootstrap import RESAMPLES, Estimate, Statistic, bootstrap, running_totals
+from analysis.decision import positives_needed
+from analysis.errors import InputError
+from analysis.metrics import matched_point, operating_curve
+from analysis.significance import discordant_patients, mcnemar
+
+MATCHED_SENSITIVITY = 0.94
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Pairs hold the first model's value and then the second's, averaged over seeds."""
+
+    sensitivity: tuple[float, float]
+    """What each model reached, which is at least the target."""
+    specificity: tuple[float, float]
+    gain: Estimate
+    """The second model's specificity less the first's."""
+    cleared: int
+    """Patients whose negative studies the second model flags less often than the first."""
+    newly_flagged: int
+    mcnemar_p: float
+
+
+def pair_cases(tables: Mapping[str, pd.DataFrame]) -> list[pd.DataFrame]:
+    """Named `Run.cases` tables, cut to the labelled cases that all of them processed, in one order."""
+    (first_name, first), *others = tables.items()
+    for name, table in others:
+        if len(odd := first.index.symmetric_difference(table.index)):
+            raise InputError(f"{first_name} and {name} hold different cases: {odd[0]} is in only one of them")
+    usable = [table.index[(table["status"] == "ok") & table["label"].notna()] for table in tables.values()]
+    shared = sorted(set.intersection(*map(set, usable)))
+    for name, table in others:
+        for column in ("label", "patient_id"):
+            if (differs := first.loc[shared, column] != table.loc[shared, column]).any():
+                raise InputError(
+                    f"{first_name} and {name} disagree on the {column} of case {differs.idxmax()}"
+                )
+    return [table.loc[shared] for table in tables.values()]
+
+
+def compare_models(
+    first: ArrayLike,
+    second: ArrayLike,
+    labels: ArrayLike,
+    patients: ArrayLike,
+    target: float = MATCHED_SENSITIVITY,
+    *,
+    resamples: int = RESAMPLES,
+) -> Comparison:
+    """Compare two models' scores, each shaped (cases,) or (seeds, cases), at a matched sensitivity.
+
+    Every resample picks its thresholds afresh, so the interval includes the luck of picking them.
+    """
+    labels, patients = np.asarray(labels), np.asarray(patients)
+    models = [np.atleast_2d(np.asarray(scores, dtype=float)) for scores in (first, second)]
+    points = [
+        pd.DataFrame([matched_point(operating_curve(row, labels), target) for row in each]) for each in models
+    ]
+    flags = [
+        (each >= point[["cut"]].to_numpy()).mean(axis=0) for each, point in zip(models, points, strict=True)
+    ]
+    cleared, newly_flagged = discordant_patients(
+        flags[0][labels == 0], flags[1][labels == 0], patients[labels == 0]
+    )
+    before, after = (_matched_specificity(each, labels, target) for each in models)
+    return Comparison(
+        sensitivity=(float(points[0]["sensitivity"].mean()), float(points[1]["sensitivity"].mean())),
+        specificity=(float(points[0]["specificity"].mean()), float(points[1]["specificity"].mean())),
+        gain=bootstrap(lambda weights: after(weights) - before(weights), patients, resamples=resamples)[0],
+        cleared=cleared,
+        newly_flagged=newly_flagged,
+        mcnemar_p=mcnemar(cleared, newly_flagged),
+    )
+
+
+def _matched_specificity(seeds: np.ndarray, labels: np.ndarray, target: float) -> Statistic:
+    """Specificity at the target sensitivity, averaged over the rows of `seeds`, as a bootstrap statistic."""
+    rankings = []
+    for scores in seeds:
+        rising = np.argsort(scores)
+        positives, negatives = rising[labels[rising] == 1][::-1], rising[labels[rising] == 0]
+        rankings.append((positives, negatives, np.searchsorted(scores[negatives], scores[positives])))
+
+    def specificity(weights: np.ndarray) -> np.ndarray:
+        total = np.zeros(weights.shape[1])
+        for positives, negatives, negatives_below in rankings:
+            caught, cleared = running_totals(weights[positives]), running_totals(weights[negatives])
+            last_needed = (caught[1:-1] < positives_needed(caught[-1], target)).sum(axis=0)
+            below = cleared[negatives_below[last_needed], np.arange(len(total))]
+            total += np.where(caught[-1] > 0, below / cleared[-1], np.nan)
+        return total / len(rankings)
+
+    return specificity
