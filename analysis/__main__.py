@@ -1,0 +1,88 @@
+"""`python -m analysis`. Each command imports what it needs, which keeps `--help` quick."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from analysis.errors import InputError
+
+
+def _metrics(run: Path) -> str:
+    from analysis.summary import format_summary, summarise_run
+
+    return format_summary(summarise_run(run))
+
+
+def _regions(run: Path, threshold: float | None = None) -> str:
+    from analysis.files import write_table
+    from analysis.region_table import run_regions
+    from analysis.run import Run
+
+    loaded = Run.load(run)
+    table = run_regions(loaded, threshold)
+    write_table(run / "regions.csv", table)
+    counts = ", ".join(f"{count} {kind}" for kind, count in table["region"].value_counts().items())
+    return (
+        f"Regions: {counts or 'none'}. Without a contrast ratio: {(table['note'] != '').sum()}.\nCases left "
+        f"out as failed or unlabelled: {len(loaded.cases) - len(loaded.scored)}.\n{run / 'regions.csv'}"
+    )
+
+
+def _report(runs: list[Path], out: Path, **options: Any) -> str:
+    from analysis.report import Options, write_report
+
+    return str(write_report(runs, out, Options(**options)))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m analysis", description="Measure and report on run folders."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Callable[..., str], summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS
+        )
+        added.set_defaults(action=action)
+        return added
+
+    metrics = command("metrics", _metrics, "write RUN/metrics.json and print the headline metrics")
+    regions = command("regions", _regions, "write RUN/regions.csv: every region with its contrast ratios")
+    report = command("report", _report, "write one HTML page, with its tables as CSV and its figures as SVG")
+    for each in (metrics, regions):
+        each.add_argument("run", type=Path, metavar="RUN")
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    report.add_argument("--out", type=Path, required=True, metavar="DIR")
+    for each in (regions, report):
+        each.add_argument(
+            "--threshold",
+            type=float,
+            help="the probability that outlines a false positive (default: 0.5, or the run's if lower)",
+        )
+    report.add_argument("--sensitivity", type=float, help="where models are matched (default: 0.94)")
+    report.add_argument("--prevalence", type=float, help="for PPV and NPV (default: 0.3)")
+    report.add_argument(
+        "--by", action="append", metavar="COLUMN", help="also split results by this manifest column"
+    )
+    report.add_argument("--gallery", type=int, metavar="N", help="false positives to picture (default: 12)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(_parser().parse_args(argv))
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("analysis").setLevel(logging.INFO)
+    try:
+        print(arguments.pop("action")(**arguments))
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

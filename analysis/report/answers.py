@@ -1,0 +1,127 @@
+"""The answers in plain words with which the page opens."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from analysis.bootstrap import Estimate
+from analysis.errors import UndefinedError
+from analysis.prepared import SEQUENCES
+from analysis.region_table import FALSE_POSITIVE_KINDS
+from analysis.report.series import Series
+from analysis.resemblance import ALL_SEQUENCES, patient_contrasts
+
+FEWEST_PATIENTS = 5
+"""With fewer in any group, a bootstrap interval is too narrow to support a verdict."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    verdict: str
+    detail: str
+    tone: str = "unsure"
+
+
+def answers(series: Series) -> list[Answer]:
+    return [_head(series) if series.refined else _detection(series), _false_positives(series)]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _side(estimate: Estimate) -> int:
+    """+1 or -1 when the whole interval lies on that side of zero."""
+    return (estimate.low > 0) - (estimate.high < 0)
+
+
+def _detection(series: Series) -> Answer:
+    question = "How many cancers did it find?"
+    labels, flagged = series.cases["label"].to_numpy(), series.column("flagged").mean(axis=0)
+    if not len(labels):
+        return Answer(question, "Cannot tell", "No case was both processed and labelled.")
+    found, alarms = (f"{round(flagged[labels == k].sum(), 1):g} of {(labels == k).sum()}" for k in (1, 0))
+    detail = (
+        f"It also flagged {alarms} cases without cancer." if (labels == 0).any() else "Every case has cancer."
+    )
+    detail += " Counts are means over seeds." if len(series.runs) > 1 else ""
+    detail += " There is no refinement head in this run to compare with its backbone."
+    if not labels.any():
+        return Answer(question, "No case has cancer", detail.replace("also ", ""))
+    return Answer(question, f"Flagged {found} cases with cancer", detail, "plain")
+
+
+def _head(series: Series) -> Answer:
+    question = "Did the head help, beyond moving the threshold?"
+    result = series.head_effect
+    if isinstance(result, UndefinedError):
+        return Answer(question, "Cannot tell", f"The two cannot be compared, because {result}.")
+    if np.array_equal(series.column("score"), series.column("score", "bare")):
+        return Answer(
+            question, "No, it changed nothing", "Every case has exactly the backbone's score.", "plain"
+        )
+    gain, patients = result.gain, series.cases.groupby("label")["patient_id"].nunique()
+    detail = (
+        f"With each set to find at least {series.options.sensitivity:.0%} of the cancers, the backbone "
+        f"clears {result.specificity[0]:.0%} of the cases without cancer and the refined model "
+        f"{result.specificity[1]:.0%}. The change is {100 * gain.value:+z.1f} points, with a 95% interval "
+        f"from {100 * gain.low:+z.1f} to {100 * gain.high:+z.1f}, on {_count(patients[1], 'patient')} with "
+        f"cancer and {patients[0]} without. The sensitivities reached are {result.sensitivity[0]:.0%} and "
+        f"{result.sensitivity[1]:.0%}."
+    )
+    if patients.min() < FEWEST_PATIENTS:
+        return Answer(question, "Too few patients to tell", detail)
+    if result.specificity == (1, 1):
+        return Answer(question, "No, there was nothing left to gain", detail, "plain")
+    verdict, tone = {
+        1: ("Yes", "good"),
+        -1: ("No, it did worse than the backbone", "bad"),
+        0: ("No clear gain", "unsure"),
+    }[_side(gain)]
+    return Answer(question, verdict, detail, tone)
+
+
+def _false_positives(series: Series) -> Answer:
+    question = "What do the false positives resemble?"
+    regions, counts = series.regions, series.regions["region"].value_counts()
+    levels = " or ".join(sorted({f"{each.region_threshold:.3g}" for each in series.runs}))
+    if not len(series.cases):
+        return Answer(
+            question, "Cannot tell", "Without labels, a false positive cannot be told from a cancer."
+        )
+    # The paper's subject is the backbone's false positives; the head's share of them is told after.
+    model = "bare" if counts.get("bare_false_positive") else "model"
+    kind = FALSE_POSITIVE_KINDS[model]
+    if kind not in counts:
+        detail = (
+            f"No region above a probability of {levels} lies clear of the lesions, where those are known."
+        )
+        return Answer(question, "There are none", detail, "plain")
+    owner = "The backbone" if model == "bare" else "The model"
+    seeds = f" over {len(series.runs)} seeds" if len(series.runs) > 1 else ""
+    detail = f"{owner} has {_count(counts[kind], 'false positive')} above a probability of {levels}{seeds}."
+    if series.refined:
+        detail += (
+            f" The head suppresses {regions['suppressed'].sum()} and creates {regions['created'].sum()}."
+        )
+    groups = {name: patient_contrasts(regions, name) for name in (kind, "lesion", "benign")}
+    for (name, group), subject in zip(
+        groups.items(), ("false positives", "lesions", "benign mirrors"), strict=True
+    ):
+        if ratios := [f"{s.upper()} {group[s].median():+z.0%}" for s in SEQUENCES if group[s].count()]:
+            opening = "Against the gland around them, " + subject if name == kind else subject.capitalize()
+            detail += f" {opening} show {', '.join(ratios)}."
+    result = series.resemblance[model]
+    if isinstance(result, UndefinedError):
+        return Answer(question, "Cannot tell", f"{detail} There is no verdict, because {result}.")
+    if (fewest := min(map(len, groups.values()))) < FEWEST_PATIENTS:
+        detail += f" The smallest of these groups has only {_count(fewest, 'patient')}."
+        return Answer(question, "Too few patients to tell", detail)
+    side = _side(result[ALL_SEQUENCES])
+    verdict = {
+        1: "Cancer, more than benign tissue",
+        -1: "Benign tissue, more than cancer",
+        0: "No clear lean either way",
+    }
+    return Answer(question, verdict[side], detail, "plain" if side else "unsure")

@@ -1,0 +1,178 @@
+"""Tables that compare two models: a head with its own backbone, or two detectors on the same cases."""
+
+from collections.abc import Callable
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from analysis import suppression
+from analysis.bootstrap import Estimate, bootstrap_mean
+from analysis.calibration import Scaling, brier_score, fit_platt, fit_temperature
+from analysis.comparison import Comparison, compare_models, pair_cases
+from analysis.errors import UndefinedError, attempt
+from analysis.metrics import matched_point, of_class, operating_curve
+from analysis.report.series import MeasuredRun, Series, same_cohort
+from analysis.report.table import P, Table, over_seeds, show
+from analysis.significance import seed_wilcoxon
+
+_MATCHED = (
+    "Each model gets the most specific threshold that finds at least {:.0%} of the cancers. Intervals come "
+    "from 10,000 resamples of patients, each with its own thresholds. McNemar's test counts patients' "
+    "negative studies."
+)
+
+
+def _comparison_cells(result: Comparison | UndefinedError) -> dict[str, Any]:
+    if isinstance(result, UndefinedError):
+        return {"Gain in specificity": result}
+    return {
+        "Sensitivity before": result.sensitivity[0],
+        "Sensitivity after": result.sensitivity[1],
+        "Specificity before": result.specificity[0],
+        "Specificity after": result.specificity[1],
+        "Gain in specificity": result.gain,
+        "Bootstrap p": P(result.gain.p),
+        "Patients cleared": result.cleared,
+        "Newly flagged": result.newly_flagged,
+        "McNemar p": P(result.mcnemar_p),
+    }
+
+
+def matched(series: Series) -> Table:
+    results = {series.runs[0].name: series.head_effect}
+    caption = "From backbone to refined model. " + _MATCHED.format(series.options.sensitivity)
+    if len(series.runs) > 1:
+        seeds = series.head_effect_by_seed
+        results = dict(zip([each.name for each in series.runs], seeds, strict=True))
+        results["All seeds"] = series.head_effect
+        if gains := [each.gain.value for each in seeds if isinstance(each, Comparison)]:
+            caption += (
+                f" Over seeds the gain is {show(over_seeds(gains))}; "
+                f"one-sided Wilcoxon p {show(P(seed_wilcoxon(gains)))}."
+            )
+    rows = [{"Run": name} | _comparison_cells(result) for name, result in results.items()]
+    return Table("matched-sensitivity", "The head at matched sensitivity", caption, rows)
+
+
+def at_threshold(series: Series) -> Table:
+    more_flags = (series.column("flagged") - series.column("flagged", "bare")).mean(axis=0)
+    labels, patients = series.cases["label"], series.cases["patient_id"]
+
+    def change(label: int) -> Estimate:
+        return bootstrap_mean(
+            of_class(more_flags if label else -more_flags, labels, label), patients[labels == label]
+        )
+
+    rows = [
+        {"Metric": name, "Change": attempt(change, label)}
+        for name, label in (("Sensitivity", 1), ("Specificity", 0))
+    ]
+    caption = (
+        "Refined less backbone, with 95% intervals. Raising the threshold alone also trades one for the "
+        "other."
+    )
+    return Table("change-at-threshold", "The head at the run's threshold", caption, rows)
+
+
+def baselines(series: Series) -> Table:
+    methods: dict[str, tuple[str, Callable[..., Scaling] | None]] = {
+        "Threshold sweep": ("bare_score", None),
+        "Temperature scaling": ("bare_score", fit_temperature),
+        "Platt scaling": ("bare_score", fit_platt),
+        "Refinement head": ("score", None),
+    }
+
+    def measure(each: MeasuredRun, cases: pd.DataFrame, method: str) -> dict[str, float]:
+        column, fit = methods[method]
+        scaling, tune = Scaling(), each.run.tune_scores()
+        if fit:
+            if tune is None:
+                raise UndefinedError("the run holds no tune.csv to fit a scaling on")
+            scaling = fit(tune[column], tune["label"])
+        scores = scaling(cases[column])
+        point = matched_point(operating_curve(scores, cases["label"]), series.options.sensitivity)
+        return {
+            "Sensitivity reached": point["sensitivity"],
+            "Specificity": point["specificity"],
+            "Brier score": brier_score(scores, cases["label"]),
+        }
+
+    rows = []
+    for method in methods:
+        seeds = [
+            attempt(measure, each, cases, method)
+            for each, cases in zip(series.runs, series.paired, strict=True)
+        ]
+        cells = {
+            name: over_seeds([seed if isinstance(seed, UndefinedError) else seed[name] for seed in seeds])
+            for name in ("Sensitivity reached", "Specificity", "Brier score")
+        }
+        rows.append({"Method": method} | cells)
+    caption = (
+        "Temperature and Platt scaling of the backbone are fitted on the tune set. They can improve the "
+        "probabilities (a lower Brier score), but keep the cases in order, so their specificity is the "
+        "sweep's."
+    )
+    return Table("baselines", "Simpler alternatives to the head", caption, rows)
+
+
+def suppression_groups(series: Series) -> tuple[pd.DataFrame, dict[str, pd.Series]]:
+    """The backbone's false positives, and the two ways of grouping them."""
+    regions = series.regions[series.regions["region"] == "bare_false_positive"]
+    return regions, {
+        "likeness to the case's cancer": suppression.similarity_tiers(regions["cosine_to_lesion"]),
+        "size": suppression.size_classes(regions["volume_mm3"]),
+    }
+
+
+def suppression_tables(series: Series) -> list[Table]:
+    regions, groupings = suppression_groups(series)
+    tables, tests = [], []
+    for name, groups in groupings.items():
+        rates = suppression.suppression_rates(groups, regions["suppressed"]).rename(columns=str.capitalize)
+        rows: Any = rates.to_dict("records")
+        caption = (
+            "A backbone's false positive is suppressed when none of the refined model's has a Dice above "
+            "0.3 with it."
+        )
+        tables.append(Table(f"suppression-by-{name.split()[0]}", f"Suppression by {name}", caption, rows))
+        tested = regions[groups != suppression.NO_LESION]
+        inputs = (groups[tested.index], tested["suppressed"])
+        for unit, result in {
+            "Patients": attempt(suppression.chi_square, *inputs, tested["patient_id"]),
+            "Regions, pooled": attempt(suppression.pooled_chi_square, *inputs),
+        }.items():
+            cells: dict[str, Any] = {"Chi-square": result}
+            if not isinstance(result, UndefinedError):
+                cells = {"Chi-square": result[0], "Degrees of freedom": result[1], "p": P(result[2])}
+            tests.append({"Groups": name.capitalize(), "Sampling unit": unit} | cells)
+    caption = (
+        "One patient's regions tend to behave alike, so trust the test by patients. The pooled test is the "
+        "paper's."
+    )
+    return [
+        *tables,
+        Table("suppression-tests", "Do the groups differ?", caption, tests if len(regions) else []),
+    ]
+
+
+def between_models(everything: list[Series]) -> Table:
+    """Every pair of results that share their cases and their scenario."""
+    rows = []
+    for first, second in combinations(everything, 2):
+        scenarios = {series.first.header.get("scenario") or "ideal" for series in (first, second)}
+        if len(scenarios) == 1 and same_cohort(first.first, second.first):
+            tables = pair_cases({str(each.run.folder): each.run.cases for each in first.runs + second.runs})
+            scores = np.split(np.array([table["score"] for table in tables]), [len(first.runs)])
+            cases = tables[0]
+            result = attempt(
+                compare_models, *scores, cases["label"], cases["patient_id"], first.options.sensitivity
+            )
+            rows.append(
+                {"Results": f"{first.number} → {second.number}", "Cases": len(cases)}
+                | _comparison_cells(result)
+            )
+    caption = "On the cases that both processed. " + _MATCHED.format(everything[0].options.sensitivity)
+    return Table("between-models", "Models on the same cases", caption, rows)

@@ -1,0 +1,138 @@
+"""Tables on how well a model detects cancer."""
+
+from typing import Any
+
+import pandas as pd
+
+from analysis import metrics
+from analysis.errors import UndefinedError, attempt
+from analysis.prepared import SEQUENCES
+from analysis.report.series import MeasuredRun, Series
+from analysis.report.table import Table, over_seeds
+from analysis.strata import results_by
+from analysis.summary import METRIC_NAMES
+
+_MOST_STRATA = 12
+
+
+def _metric(measured: MeasuredRun, model: str, metric: str) -> float | UndefinedError:
+    values = measured.summary["models"][model]
+    return UndefinedError(values["undefined"][metric]) if values[metric] is None else values[metric]
+
+
+def cohort(series: Series) -> Table:
+    counted = ("cases", "positive", "negative", "lesions", "failed", "unlabelled")
+    rows = [
+        {
+            "Run": each.name,
+            "Threshold": f"{each.run.threshold:.4g}",
+            "Patients": each.run.cases["patient_id"].nunique(),
+        }
+        | {name.capitalize(): each.summary["counts"][name] for name in counted}
+        for each in series.runs
+    ]
+    return Table(
+        "cohort", "Cases", "A case is one study. Failed and unlabelled cases are in no metric.", rows
+    )
+
+
+def failures(series: Series) -> Table:
+    rows = [
+        {"Run": each.name, "Case": case_id, "Reason": reason}
+        for each in series.runs
+        for case_id, reason in each.run.cases["reason"][each.run.cases["status"] != "ok"].items()
+    ]
+    return Table("failures", "Cases that failed", "These were neither flagged nor cleared.", rows)
+
+
+def performance(series: Series) -> Table:
+    rows = [
+        {"Metric": name}
+        | {
+            heading: over_seeds([_metric(each, model, metric) for each in series.runs])
+            for model, heading in series.models.items()
+        }
+        for metric, name in METRIC_NAMES.items()
+    ]
+    caption = (
+        "Sensitivity, specificity and Dice are taken at the run's threshold. The PI-CAI rows are "
+        f"picai_eval's, with {series.runs[0].summary['extraction']} extraction."
+    )
+    return Table("performance", "Performance", caption + _seeds_note(series), rows)
+
+
+def performance_by_seed(series: Series) -> Table:
+    rows = [
+        {"Run": each.name, "Model": heading}
+        | {name: _metric(each, model, metric) for metric, name in METRIC_NAMES.items()}
+        for each in series.runs
+        for model, heading in series.models.items()
+    ]
+    return Table("performance-by-seed", "Performance by seed", "", rows if len(series.runs) > 1 else [])
+
+
+def sweep(series: Series) -> Table:
+    def point(scores: Any, target: float, name: str) -> float:
+        return metrics.matched_point(metrics.operating_curve(scores, series.cases["label"]), target)[name]
+
+    rows = [
+        {"Target": f"{target:.0%}", "Model": heading}
+        | {
+            column: over_seeds(
+                [attempt(point, scores, target, name) for scores in series.column("score", model)]
+            )
+            for name, column in {"sensitivity": "Sensitivity reached", "specificity": "Specificity"}.items()
+        }
+        for target in metrics.SWEEP_TARGETS
+        for model, heading in series.models.items()
+    ]
+    caption = (
+        "The most specific threshold that reaches at least each sensitivity, picked on these same cases."
+    )
+    return Table(
+        "sensitivity-sweep", "Specificity at fixed sensitivities", caption + _seeds_note(series), rows
+    )
+
+
+def predictive_values(series: Series) -> Table:
+    def values(flagged: Any) -> list[float | UndefinedError]:
+        labels = series.cases["label"]
+        rates = metrics.sensitivity(flagged, labels), metrics.specificity(flagged, labels)
+        pair = metrics.predictive_values(*rates, series.options.prevalence)
+        reasons = ("no case is flagged", "every case is flagged")
+        return [
+            UndefinedError(why) if value is None else value for value, why in zip(pair, reasons, strict=True)
+        ]
+
+    rows = []
+    for model, heading in series.models.items():
+        seeds = [attempt(values, flagged) for flagged in series.column("flagged", model)]
+        pairs = [[each, each] if isinstance(each, UndefinedError) else each for each in seeds]
+        ppv, npv = (over_seeds(list(column)) for column in zip(*pairs, strict=True))
+        rows.append({"Model": heading, "PPV": ppv, "NPV": npv})
+    caption = (
+        f"At the run's threshold, if {100 * series.options.prevalence:g}% of the men scanned had cancer."
+    )
+    return Table("predictive-values", "Predictive values", caption + _seeds_note(series), rows)
+
+
+def strata(series: Series) -> list[Table]:
+    cases = pd.concat(series.paired)
+    headings = {"false_positives": "False positives", **{name: name.upper() for name in SEQUENCES}}
+    headings |= {f"bare_{name}": f"Backbone {name}" for name in ("sensitivity", "specificity")}
+    caption = (
+        "Sensitivity and specificity at the run's threshold; then the false-positive regions and their "
+        "median contrast. A cell is blank where the group has no case or region of that kind."
+    )
+    tables = []
+    for number, column in enumerate(series.first.strata, start=1):
+        if len(cases) and (column in series.options.by or 1 < cases[column].nunique() <= _MOST_STRATA):
+            frame = results_by(cases, series.regions, column)
+            frame = frame.rename(columns=lambda name: headings.get(name, name.capitalize()))
+            rows: Any = frame.astype(object).where(frame.notna(), None).to_dict("records")
+            tables.append(Table(f"by-column-{number}", f"By {column}", caption, rows))
+    return tables
+
+
+def _seeds_note(series: Series) -> str:
+    return f" Mean ± SD over {len(series.runs)} seeds." if len(series.runs) > 1 else ""

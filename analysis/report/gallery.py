@@ -1,0 +1,85 @@
+"""Slices through the most confident false positives."""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from analysis.masks import Region, bounding_box
+from analysis.prepared import PreparedStudy
+from analysis.region_table import FALSE_POSITIVE_KINDS, false_positives_in
+from analysis.report.series import MeasuredRun, Series
+
+_MARGIN_MM = 8
+_ADC_WINDOW = (0, 2500)
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    region: dict[Any, Any]
+    """Its row of the region table."""
+    slices: dict[str, bytes]
+    """PNG by sequence."""
+    outlines: dict[str, str]
+    """SVG paths, in voxels."""
+    rows: int
+    columns: int
+    aspect: float
+    """Width over height in millimetres."""
+
+
+def gallery(series: Series) -> list[Exhibit]:
+    """At most one region of a case in each group: those that remain, then some that the head suppressed."""
+    ranked = series.regions.sort_values("peak_probability", ascending=False, kind="stable")
+    remaining = ranked[ranked["region"] == FALSE_POSITIVE_KINDS["model"]].drop_duplicates("case_id")
+    suppressed = ranked[ranked["suppressed"].fillna(0) == 1].drop_duplicates("case_id")
+    room = series.options.gallery
+    remaining = remaining.head(room - min(len(suppressed), room // 3))
+    runs = {each.name: each for each in series.runs}
+    chosen = pd.concat([remaining, suppressed]).head(room)
+    return [_exhibit(runs[row["run"]], row) for row in chosen.to_dict("records")]
+
+
+def _exhibit(measured: MeasuredRun, row: dict[Any, Any]) -> Exhibit:
+    run, model = measured.run, "model" if row["region"] == FALSE_POSITIVE_KINDS["model"] else "bare"
+    study, logits = run.study(row["case_id"]), run.logits(row["case_id"], model)
+    found = false_positives_in(study, logits, measured.region_threshold, run.header["min_volume_mm3"])
+    region = found[row["number"] - 1]
+    view = _view(study, region)
+    masks = {"gland": study.gland, "lesion": study.lesion, "suspect": region.full(study.grid.shape)}
+    outlines = {name: _outline(mask[view] > 0) for name, mask in masks.items() if mask is not None}
+    slices = {name: _png(name, signal[view]) for name, signal in study.signal.items()}
+    (rows, columns), (_, row_mm, column_mm) = study.gland[view].shape, study.grid.voxel_mm
+    return Exhibit(row, slices, outlines, rows, columns, columns * column_mm / (rows * row_mm))
+
+
+def _view(study: PreparedStudy, region: Region) -> tuple[Any, ...]:
+    """The region's widest slice, cut to a square around it and the gland as far as the grid allows."""
+    level = region.box[0].start + int(region.mask.sum(axis=(1, 2)).argmax())
+    _, *sides = bounding_box(np.logical_or(study.gland, region.full(study.grid.shape)))
+    steps = study.grid.voxel_mm[1:]
+    half_mm = (
+        max((side.stop - side.start) * step for side, step in zip(sides, steps, strict=True)) / 2 + _MARGIN_MM
+    )
+    window = []
+    for side, step in zip(sides, steps, strict=True):
+        middle, half = (side.start + side.stop) // 2, round(half_mm / step)
+        window.append(slice(max(middle - half, 0), middle + half))
+    return (level, *window)
+
+
+def _png(sequence: str, plane: np.ndarray) -> bytes:
+    low, high = _ADC_WINDOW if sequence == "adc" else np.percentile(plane, [0.5, 99.8])
+    picture = io.BytesIO()
+    Image.fromarray(np.interp(plane, (low, high), (0, 255)).astype(np.uint8)).save(picture, format="png")
+    return picture.getvalue()
+
+
+def _outline(mask: np.ndarray) -> str:
+    """The voxel edges that separate a mask from its surroundings."""
+    above = np.argwhere(np.diff(mask, axis=0, prepend=False, append=False))
+    beside = np.argwhere(np.diff(mask, axis=1, prepend=False, append=False))
+    return "".join([*(f"M{x} {y}h1" for y, x in above), *(f"M{x} {y}v1" for y, x in beside)])

@@ -1,0 +1,179 @@
+"""Measuring runs, and grouping those that differ only in their training seed."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from analysis.bootstrap import Estimate
+from analysis.comparison import MATCHED_SENSITIVITY, Comparison, compare_models, pair_cases
+from analysis.errors import InputError, UndefinedError, attempt
+from analysis.region_table import FALSE_POSITIVE_KINDS, region_threshold, run_regions
+from analysis.resemblance import resemblance
+from analysis.run import Run
+from analysis.summary import MapResults, score_maps, summarise
+
+PHANTOM_LABEL = "Phantom data or phantom-trained weights: not a clinical result"
+"""Carried by each figure and table file, since those get copied out of the report."""
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    threshold: float | None = None
+    """The probability that outlines a false positive; see `region_threshold`."""
+    sensitivity: float = MATCHED_SENSITIVITY
+    prevalence: float = 0.3
+    by: Sequence[str] = ()
+    """Manifest columns to split results by, besides those with few values."""
+    gallery: int = 12
+
+    def __post_init__(self) -> None:
+        if not 0 < self.sensitivity <= 1:
+            raise InputError(f"the sensitivity must be above 0 and at most 1, not {self.sensitivity}")
+        if not 0 < self.prevalence < 1:
+            raise InputError(f"the prevalence must lie between 0 and 1, not {self.prevalence}")
+        if self.gallery < 0:
+            raise InputError(f"the gallery cannot hold {self.gallery} regions")
+
+
+@dataclass(frozen=True, eq=False)
+class MeasuredRun:
+    run: Run
+    maps: MapResults
+    summary: dict[str, Any]
+    region_threshold: float
+    regions: pd.DataFrame
+
+    @property
+    def name(self) -> str:
+        seed = self.run.header.get("seed")
+        return self.run.folder.resolve().name if seed is None else f"seed {seed}"
+
+
+@dataclass(eq=False)
+class Series:
+    """One model on one cohort in one scenario, with a run for each training seed."""
+
+    number: int
+    options: Options
+    runs: list[MeasuredRun] = field(default_factory=list)
+
+    @property
+    def first(self) -> Run:
+        return self.runs[0].run
+
+    @property
+    def title(self) -> str:
+        header = self.first.header
+        parts = [header.get("model") or self.first.folder.resolve().name, header.get("backbone")]
+        parts += [header.get("scenario") if header.get("scenario") != "ideal" else None]
+        parts += [None if header.get("fold") is None else f"fold {header['fold']}"]
+        return " · ".join(str(part) for part in parts if part)
+
+    @property
+    def synthetic(self) -> bool:
+        """Whether the scans are phantoms, or the weights were trained on them."""
+        return self.first.phantom or self.first.header["demo_weights"]
+
+    @property
+    def refined(self) -> bool:
+        return "bare" in self.first.models
+
+    @property
+    def models(self) -> dict[str, str]:
+        """What to call each model."""
+        return {"bare": "Backbone", "model": "Refined"} if self.refined else {"model": "Model"}
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """What to call each kind of region."""
+        suspects = {
+            FALSE_POSITIVE_KINDS[model]: f"False positive, {name.lower()}"
+            if self.refined
+            else "False positive"
+            for model, name in self.models.items()
+        }
+        return {"lesion": "Lesion", **suspects, "benign": "Benign mirror", "control": "Random control"}
+
+    @cached_property
+    def paired(self) -> list[pd.DataFrame]:
+        """Each run's table of the labelled cases that every run processed."""
+        return pair_cases({str(each.run.folder): each.run.cases for each in self.runs})
+
+    @property
+    def cases(self) -> pd.DataFrame:
+        return self.paired[0]
+
+    def column(self, name: str, model: str = "model") -> np.ndarray:
+        """A model's `score` or `flagged`, shaped (runs, cases)."""
+        return np.array([table[self.first.models[model] + name] for table in self.paired])
+
+    @cached_property
+    def regions(self) -> pd.DataFrame:
+        return pd.concat([each.regions.assign(run=each.name) for each in self.runs], ignore_index=True)
+
+    def compare(self, first: np.ndarray, second: np.ndarray) -> Comparison | UndefinedError:
+        labels, patients = self.cases["label"], self.cases["patient_id"]
+        return attempt(compare_models, first, second, labels, patients, self.options.sensitivity)
+
+    @cached_property
+    def head_effect(self) -> Comparison | UndefinedError:
+        return self.compare(self.column("score", "bare"), self.column("score"))
+
+    @cached_property
+    def head_effect_by_seed(self) -> list[Comparison | UndefinedError]:
+        return list(map(self.compare, self.column("score", "bare"), self.column("score")))
+
+    @cached_property
+    def resemblance(self) -> dict[str, dict[str, Estimate] | UndefinedError]:
+        """By model."""
+        return {
+            model: attempt(resemblance, self.regions, FALSE_POSITIVE_KINDS[model]) for model in self.models
+        }
+
+
+def load_series(folders: Sequence[Path], options: Options) -> list[Series]:
+    runs = [Run.load(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
+    if not runs:
+        raise InputError("a report needs at least one run folder")
+    for column in options.by:
+        if not any(column in run.strata for run in runs):
+            known = ", ".join(dict.fromkeys(name for run in runs for name in run.strata)) or "none"
+            raise InputError(f"no run has a manifest column named {column}; their columns are: {known}")
+    everything: list[Series] = []
+    for run, threshold in [(run, region_threshold(run, options.threshold)) for run in runs]:
+        logger.info("Measuring %s", run.folder)
+        series = next((series for series in everything if _is_another_seed(run, series)), None)
+        if series is None:
+            everything.append(series := Series(len(everything) + 1, options))
+        maps = score_maps(run)
+        series.runs.append(
+            MeasuredRun(run, maps, summarise(run, maps), threshold, run_regions(run, threshold))
+        )
+    return everything
+
+
+def same_cohort(first: Run, second: Run) -> bool:
+    """Whether two runs list the same cases, of the same patients, with no labels that disagree."""
+    patients = [run.cases["patient_id"].sort_index() for run in (first, second)]
+    disagree = (first.cases["label"] - second.cases["label"]).abs() > 0
+    return first.phantom == second.phantom and patients[0].equals(patients[1]) and not disagree.any()
+
+
+def _is_another_seed(run: Run, series: Series) -> bool:
+    seeds = [each.header.get("seed") for each in (run, *(measured.run for measured in series.runs))]
+    shared = ("model", "backbone", "scenario", "fold", "demo_weights", "min_volume_mm3")
+    return (
+        None not in seeds
+        and seeds.count(seeds[0]) == 1
+        and all(run.header.get(key) == series.first.header.get(key) for key in shared)
+        and run.models == series.first.models
+        and same_cohort(run, series.first)
+    )

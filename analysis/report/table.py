@@ -1,0 +1,97 @@
+"""A table whose cells keep their meaning until they are written as HTML or as CSV."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from analysis.bootstrap import Estimate
+from analysis.errors import UndefinedError
+from analysis.significance import seed_summary
+
+
+class OverSeeds(NamedTuple):
+    mean: float
+    sd: float | None
+
+
+class P(float):
+    """A p value."""
+
+
+def over_seeds(values: list[Any]) -> OverSeeds | UndefinedError:
+    """The seeds' mean and deviation, unless one of them has no value."""
+    reason = next((value for value in values if isinstance(value, UndefinedError)), None)
+    return reason or OverSeeds(*seed_summary(values))
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    """The CSV file's stem."""
+    title: str
+    caption: str
+    rows: list[dict[str, Any]]
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for row in self.rows for column in row))
+
+    @property
+    def wide(self) -> bool:
+        """Whether it needs the page's whole width."""
+        longest = [max(len(show(row.get(column))) for row in self.rows) for column in self.columns]
+        return sum(max(length, 6) + 2 for length in longest) > 74
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why some cells are undefined."""
+        return list(dict.fromkeys(reason for row in self.rows for reason in _reasons(row)))
+
+    def frame(self) -> pd.DataFrame:
+        """One number to a cell, at full precision."""
+        rows = [dict(part for item in row.items() for part in _parts(*item).items()) for row in self.rows]
+        frame = pd.DataFrame(rows, dtype=object)
+        if self.reasons:
+            frame["Undefined because"] = ["; ".join(_reasons(row)) for row in self.rows]
+        return frame
+
+
+def _reasons(row: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(str(cell) for cell in row.values() if isinstance(cell, UndefinedError)))
+
+
+def _parts(column: str, cell: Any) -> dict[str, Any]:
+    match cell:
+        case Estimate():
+            return {column: cell.value, f"{column}, 95% low": cell.low, f"{column}, 95% high": cell.high}
+        case OverSeeds():
+            return {column: cell.mean, f"{column}, SD": cell.sd}
+        case UndefinedError():
+            return {column: None}
+    return {column: cell}
+
+
+def show(cell: Any) -> str:
+    """A cell as the page shows it."""
+    match cell:
+        case Estimate():
+            return f"{_signed(cell.value)} [{_signed(cell.low)}, {_signed(cell.high)}]"
+        case OverSeeds():
+            return show(cell.mean) + ("" if cell.sd is None else f" ± {cell.sd:.3f}")
+        case UndefinedError():
+            return "undefined"
+        case None:
+            return ""
+        case float() if math.isnan(cell):
+            return "undefined"
+        case P() if cell < 0.001:
+            return "< 0.001"
+        case float():
+            return f"{cell:z.3f}"
+    return str(cell)
+
+
+def _signed(value: float) -> str:
+    return f"{value:+z.3f}"
