@@ -79,7 +79,7 @@ class _Cache:
         self._catalogue = lru_cache(maxsize=64)(list_series)
 
     def prepare(self, case: Case) -> PreparedCase:
-        with suppress(InputError, OSError):  # Reading the study afresh mends the entry or names the fault.
+        with suppress(Exception):  # Reading the study afresh mends the entry or names the fault.
             if path := self._entries.get(self._key(case)):
                 return _result(case, path, PreparedStudy.load(path))
         try:
@@ -88,6 +88,9 @@ class _Cache:
             path = self._folder / f"{self._key(case)}-{scan_digest(images.scans['t2w'])}.npz"
         except (InputError, OSError) as error:
             return PreparedCase(case, None, str(error), case.label)
+        except Exception as error:  # Whatever a strange file does to a library, the batch goes on.
+            reason = f"{case.t2w}: cannot prepare this study ({type(error).__name__}: {error})"
+            return PreparedCase(case, None, reason, case.label)
         try:
             study.save(path)
         except OSError as error:

@@ -1,5 +1,6 @@
 """The one place where images enter."""
 
+import math
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +20,8 @@ from cspca.data.limits import check_voxels
 from cspca.data.sources import Source, image_stem
 from cspca.data.volume import Volume, checked_volume
 
-_MM_PER_UNIT = {"meter": 1000.0, "micron": 0.001}
+_MM_PER_NIFTI_UNIT = {1: 1000.0, 3: 0.001}  # Metres and microns.
+_MHA_TRUE = (b"true", b"t", b"1")
 _READ_ERRORS = (
     OSError,
     EOFError,
@@ -73,7 +75,7 @@ def _read_nifti(path: Path) -> Volume:
     with ImageOpener(str(path)) as stream:
         array = np.asarray(nifti.from_stream(stream.fobj).dataobj)
         stream.read(1)  # gzip tests its checksum only at the end of the file.
-    mm = _MM_PER_UNIT.get(header.get_xyzt_units()[0], 1.0)
+    mm = _MM_PER_NIFTI_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
     affine = np.diag([-mm, -mm, mm, 1]) @ header.get_best_affine()
     description = header["descrip"].item().decode(errors="replace")
     return checked_volume(array.reshape(nifti.shape[:3], order="F").T, affine, str(path), description)
@@ -85,7 +87,32 @@ def _read_with_itk(path: Path) -> Volume:
     reader.ReadImageInformation()
     size, components = reader.GetSize(), reader.GetNumberOfComponents()
     _check_size(size if components == 1 else (*size, components), path)
-    image = reader.Execute()
-    axes = np.reshape(image.GetDirection(), (len(size), len(size))) * image.GetSpacing()
-    affine = nib.affines.from_matvec(axes[:3, :3], image.GetOrigin()[:3])
-    return checked_volume(sitk.GetArrayFromImage(image).reshape(size[2::-1]), affine, str(path))
+    array = (
+        _mha_voxels(path, reader)
+        if path.suffix.lower() == ".mha"
+        else sitk.GetArrayFromImage(reader.Execute())
+    )
+    axes = np.reshape(reader.GetDirection(), (len(size), len(size))) * reader.GetSpacing()
+    affine = nib.affines.from_matvec(axes[:3, :3], reader.GetOrigin()[:3])
+    return checked_volume(array.reshape(size[2::-1]), affine, str(path))
+
+
+def _mha_voxels(path: Path, reader: sitk.ImageFileReader) -> np.ndarray:
+    """Compressed voxels are inflated here, because ITK returns an image even when that fails."""
+    with path.open("rb") as stream:
+        header = {}
+        while b"elementdatafile" not in header and (line := stream.readline()):  # Always the last field.
+            key, _, value = line.lower().partition(b"=")
+            header[key.strip()] = value.strip()
+        if header.get(b"elementdatafile") != b"local":
+            raise ValueError("its voxels are not in the file itself")
+        if header.get(b"compresseddata") not in _MHA_TRUE:
+            return sitk.GetArrayFromImage(reader.Execute())
+        byte_order = header.get(b"binarydatabyteordermsb", header.get(b"elementbyteordermsb"))
+        dtype = sitk.GetArrayFromImage(sitk.Image(1, 1, reader.GetPixelID())).dtype
+        length = math.prod(reader.GetSize()) * dtype.itemsize
+        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # With a zlib or a gzip header.
+        voxels = inflater.decompress(stream.read(), length + 1)
+    if len(voxels) != length or not inflater.eof:
+        raise ValueError("its voxels do not match the size in its header")
+    return np.frombuffer(voxels, dtype.newbyteorder(">" if byte_order in _MHA_TRUE else "<"))

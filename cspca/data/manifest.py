@@ -98,7 +98,7 @@ def manifest_table(cases: Sequence[Case], folder: Path) -> pd.DataFrame:
         rows.append({"case_id": case.case_id, "patient_id": case.patient_id} | images | numbers | case.strata)
     table = pd.DataFrame(rows)
     known = [name for name in _COLUMNS if name in _REQUIRED or name in table]
-    return table.reindex(columns=[*known, *table.columns.difference(known, sort=False)]).fillna("")
+    return table.reindex(columns=[*known, *table.columns.difference(known, sort=False)])
 
 
 def cohort_problems(cases: Sequence[Case], origin: Path) -> list[str]:

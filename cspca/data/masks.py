@@ -80,7 +80,7 @@ def lesion_losses(lesion: Volume, grid: Grid, inside: np.ndarray) -> list[str]:
 
     notes = []
     for number, box in enumerate(boxes, start=1):
-        name = f"a lesion of {sizes[number] * lesion.grid.voxel_mm3:.3g} mm3"
+        name = f"a lesion of {sizes[number] * lesion.grid.voxel_mm3:,.0f} mm3"
         if box is None:
             cause = (
                 "falls between the prepared voxels"

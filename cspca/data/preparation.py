@@ -99,7 +99,9 @@ def prepare_images(
     t2w = images.scans["t2w"]
     grid = _target_grid(images, preparation, cover)
     gland = resampled(images.gland, grid, nearest=True).astype(bool)
-    inside, coverage_notes = _inside(images, grid, gland)
+    inside, coverage_notes = _inside(images, grid)
+    if not (gland & inside).any():
+        raise InputError(f"{images.gland.name}: the gland falls between voxels of {grid.voxel_mm} mm")
     signal, signal_notes = _signal(images.scans, grid, inside, gland)
 
     lesion = lesion_voxels = None
@@ -134,23 +136,20 @@ def _target_grid(images: StudyImages, preparation: Preparation, cover: sitk.Imag
     return grid
 
 
-def _inside(images: StudyImages, grid: Grid, gland: np.ndarray) -> tuple[np.ndarray, list[str]]:
+def _inside(images: StudyImages, grid: Grid) -> tuple[np.ndarray, list[str]]:
     """Where every sequence has signal. A border of zeros is padding from some earlier resampling."""
-    if not gland.any():
-        raise InputError(f"{images.gland.name}: the gland falls between voxels of {grid.voxel_mm} mm")
     inside = np.ones(grid.shape, dtype=bool)
     notes = []
     for name, scan in images.scans.items():
         if (filled := trimmed(scan)) is None:
             raise InputError(f"{scan.name}: the {name.upper()} is zero everywhere")
-        reached = reach(filled.grid, grid)
-        share = reached[gland].mean()
+        share = reach(filled.grid, images.gland.grid)[images.gland.array].mean()
         coverage = f"the {name.upper()} covers only {math.floor(100 * share)}% of the gland"
         if share < _LEAST_COVERAGE:
             raise InputError(f"{scan.name}: {coverage} in {images.gland.name}")
         if share < _UNREMARKABLE_COVERAGE:
             notes.append(masks.WARNING + coverage)
-        inside &= reached
+        inside &= reach(filled.grid, grid)
     return inside, notes
 
 

@@ -128,7 +128,7 @@ def _check_use(series: Series, source: Source, sequence: str) -> None:
             f"{source.path}: {series} looks like {kind}, but is given as {sequence}; are they swapped?"
         )
     highest_b = max(b_values(series), default=HIGH_B)
-    if sequence == "hbv" and highest_b < (LEAST_NAMED_B if source.series else HIGH_B):
+    if sequence == "hbv" and kind != "hbv" and highest_b < (LEAST_NAMED_B if source.series else HIGH_B):
         raise InputError(
             f"{source.path}: {series} reaches only b={highest_b:g}; a high b-value is {HIGH_B} or more,"
             f" or from {LEAST_NAMED_B} if the path in the manifest ends with"

@@ -39,7 +39,9 @@ def _in_order(frames: Sequence[Frame], name: str) -> tuple[list[Frame], np.ndarr
     """The frames along their normal, and the affine of the stack."""
     first = frames[0]
     if len(frames) < 2 or "MOSAIC" in first.image_type:
-        raise InputError(f"{name}: is a single slice or a mosaic, not a stack of slices")
+        raise InputError(
+            f"{name}: is a single slice or a mosaic, not a stack; name the folder of a whole series"
+        )
     planes = np.array([(*frame.shape, *frame.orientation, *frame.pixel_mm) for frame in frames])
     if np.ptp(planes, axis=0).max() > _PLANE_TOLERANCE:
         raise InputError(f"{name}: its slices differ in size, pixel spacing or orientation")

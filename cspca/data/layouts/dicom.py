@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from analysis.errors import InputError
 from analysis.prepared import SEQUENCES
 from cspca.data.dicom.choice import EITHER, candidates, inventory, kind_of, selector
 from cspca.data.dicom.containers import is_zip
@@ -19,10 +20,15 @@ logger = logging.getLogger(__name__)
 
 
 def find_cases(source: Path, files: list[Path]) -> list[Case] | None:
-    containers = dict.fromkeys([source, *filter(is_zip, files)])
-    found = {path: list_series(path) for path in tqdm(containers, desc="Reading headers", delay=2)}
+    found, unreadable = {source: list_series(source)}, []
+    for path in tqdm([file for file in files if is_zip(file) and file != source], "Reading zips", delay=2):
+        try:
+            found[path] = list_series(path)
+        except InputError as error:  # It becomes a study that fails, so that the others go on.
+            logger.warning("%s", error)
+            unreadable.append(Case(_safe(path.stem), Source(path), Source(path), Source(path)))
     studies = _studies([series for in_container in found.values() for series in in_container])
-    if not studies:
+    if not studies and not unreadable:
         return None
     nearby = files if source.is_dir() else sorted(source.parent.iterdir())
     masks = {image_stem(file): Source(file) for file in nearby}
@@ -31,7 +37,7 @@ def find_cases(source: Path, files: list[Path]) -> list[Case] | None:
         t2w, hbv, adc = (_source(case_id, study, name, found) for name in SEQUENCES)
         gland, lesion = masks.get(f"{case_id}_gland"), masks.get(f"{case_id}_lesion")
         cases.append(Case(case_id, t2w, hbv, adc, gland, lesion, patient_id=study[0].patient_id))
-    return cases
+    return cases + unreadable
 
 
 def _studies(found: list[Series]) -> list[list[Series]]:
@@ -45,9 +51,13 @@ def _studies(found: list[Series]) -> list[list[Series]]:
     return sorted(listed, key=lambda study: (study[0].patient_id, study[0].study_date, study[0].study_uid))
 
 
+def _safe(name: str) -> str:
+    return re.sub(r"[^\w-]+", "_", name) or "study"
+
+
 def _case_ids(studies: list[list[Series]]) -> list[str]:
     """The patient's id, with the date where that is not unique, and then with a running number."""
-    ids = [re.sub(r"[^\w-]+", "_", study[0].patient_id) or "study" for study in studies]
+    ids = [_safe(study[0].patient_id) for study in studies]
     dates = [re.sub(r"\D", "", study[0].study_date) for study in studies]
     for endings in (dates, [str(place + 1) for place in range(len(ids))]):
         counts = Counter(map(str.casefold, ids))
