@@ -12,9 +12,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from analysis.errors import UndefinedError
+from analysis.errors import TooFewPatientsError, UndefinedError
 
 RESAMPLES = 10_000
+FEWEST_PATIENTS = 5
+"""Resampling fewer shows too little of the variation between patients, and intervals come out narrow."""
 _WEIGHTS_AT_ONCE = 150_000
 """Small enough to stay in the processor's cache."""
 
@@ -43,12 +45,16 @@ class Estimate:
         return cls(round(float(value), 12) + 0.0, float(low) + 0.0, float(high) + 0.0, float(p))
 
 
+def require_patients(count: int, description: str) -> None:
+    if count < FEWEST_PATIENTS:
+        raise TooFewPatientsError(f"fewer than {FEWEST_PATIENTS} patients {description}")
+
+
 def _patient_numbers(patients: ArrayLike) -> tuple[np.ndarray, int]:
     numbers, names = pd.factorize(np.asarray(patients), sort=True)
     if (numbers < 0).any():
         raise UndefinedError("some cases have no patient id")
-    if len(names) < 2:
-        raise UndefinedError("an interval needs at least two patients")
+    require_patients(len(names), "are in the sample")
     return numbers, len(names)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from analysis.bootstrap import RESAMPLES, Estimate, Statistic, bootstrap, running_totals
+from analysis.bootstrap import FEWEST_PATIENTS, RESAMPLES, Estimate, Statistic, bootstrap, running_totals
 from analysis.decision import positives_needed
 from analysis.errors import InputError
 from analysis.metrics import matched_point, operating_curve
@@ -23,8 +23,8 @@ class Comparison:
     sensitivity: tuple[float, float]
     """What each model reached, which is at least the target."""
     specificity: tuple[float, float]
-    gain: Estimate
-    """The second model's specificity less the first's."""
+    gain: Estimate | None
+    """The second model's specificity less the first's; `None` when a class has too few patients."""
     cleared: int
     """Patients whose negative studies the second model flags less often than the first."""
     newly_flagged: int
@@ -72,15 +72,23 @@ def compare_models(
     cleared, newly_flagged = discordant_patients(
         flags[0][labels == 0], flags[1][labels == 0], patients[labels == 0]
     )
-    before, after = (_matched_specificity(each, labels, target) for each in models)
     return Comparison(
         sensitivity=(float(points[0]["sensitivity"].mean()), float(points[1]["sensitivity"].mean())),
         specificity=(float(points[0]["specificity"].mean()), float(points[1]["specificity"].mean())),
-        gain=bootstrap(lambda weights: after(weights) - before(weights), patients, resamples=resamples)[0],
+        gain=_gain(models, labels, patients, target, resamples),
         cleared=cleared,
         newly_flagged=newly_flagged,
         mcnemar_p=mcnemar(cleared, newly_flagged),
     )
+
+
+def _gain(
+    models: list[np.ndarray], labels: np.ndarray, patients: np.ndarray, target: float, resamples: int
+) -> Estimate | None:
+    if min(len(set(patients[labels == label])) for label in (0, 1)) < FEWEST_PATIENTS:
+        return None
+    before, after = (_matched_specificity(each, labels, target) for each in models)
+    return bootstrap(lambda weights: after(weights) - before(weights), patients, resamples=resamples)[0]
 
 
 def _matched_specificity(seeds: np.ndarray, labels: np.ndarray, target: float) -> Statistic:

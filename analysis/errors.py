@@ -14,6 +14,10 @@ class UndefinedError(InputError):
     """The data give this statistic no value. The message is the reason, shown in the value's place."""
 
 
+class TooFewPatientsError(UndefinedError):
+    """The statistic has a value, but no interval that could be trusted."""
+
+
 def attempt(compute: Callable[..., Value], *arguments: Any) -> Value | UndefinedError:
     """The result, or the reason why there is none."""
     try:

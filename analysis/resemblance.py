@@ -5,7 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from analysis.bootstrap import Estimate, bootstrap, bootstrap_mean, weighted_median
+from analysis.bootstrap import (
+    FEWEST_PATIENTS,
+    Estimate,
+    bootstrap,
+    bootstrap_mean,
+    require_patients,
+    weighted_median,
+)
 from analysis.errors import UndefinedError
 from analysis.prepared import SEQUENCES
 from analysis.significance import paired_effect_size, paired_wilcoxon
@@ -14,7 +21,7 @@ ALL_SEQUENCES = "all"
 KIND_NAMES = {
     "lesion": "lesion",
     "false_positive": "false positive",
-    "bare_false_positive": "backbone's false positive",
+    "bare_false_positive": "false positive of the backbone",
     "benign": "mirrored benign region",
     "control": "random control",
 }
@@ -49,9 +56,13 @@ def resemblance(regions: pd.DataFrame, kind: str = "false_positive") -> dict[str
     for name, group in groups.items():
         if group.empty:
             raise UndefinedError(f"no {KIND_NAMES[name]} has a measurable contrast")
+    for name, group in groups.items():
+        require_patients(len(group), f"have a {KIND_NAMES[name]} with a contrast ratio")
     spread = pd.concat([groups["lesion"], groups["benign"]]).std()
     sequences = [
-        name for name in SEQUENCES if spread[name] > 0 and all(g[name].count() for g in groups.values())
+        name
+        for name in SEQUENCES
+        if spread[name] > 0 and all(g[name].count() >= FEWEST_PATIENTS for g in groups.values())
     ]
     if not sequences:
         raise UndefinedError("lesions and benign regions have the same contrast")
@@ -68,8 +79,7 @@ def resemblance(regions: pd.DataFrame, kind: str = "false_positive") -> dict[str
 def paired_contrast(regions: pd.DataFrame, first: str, second: str, sequence: str) -> PairedContrast:
     """Compare two kinds of region within the patients who have both."""
     differences = (patient_contrasts(regions, first) - patient_contrasts(regions, second))[sequence].dropna()
-    if len(differences) < 2:
-        raise UndefinedError("fewer than two patients have both")
+    require_patients(len(differences), "have both kinds of region")
     return PairedContrast(
         patients=len(differences),
         difference=bootstrap_mean(differences, differences.index),

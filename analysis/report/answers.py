@@ -3,16 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from analysis.bootstrap import Estimate
-from analysis.errors import UndefinedError
+from analysis.errors import TooFewPatientsError, UndefinedError
 from analysis.prepared import SEQUENCES
 from analysis.region_table import FALSE_POSITIVE_KINDS
 from analysis.report.series import Series
 from analysis.resemblance import ALL_SEQUENCES, patient_contrasts
-
-FEWEST_PATIENTS = 5
-"""With fewer in any group, a bootstrap interval is too narrow to support a verdict."""
 
 
 @dataclass(frozen=True)
@@ -62,16 +60,16 @@ def _head(series: Series) -> Answer:
             question, "No, it changed nothing", "Every case has exactly the backbone's score.", "plain"
         )
     gain, patients = result.gain, series.cases.groupby("label")["patient_id"].nunique()
+    reached = " and ".join(f"{each:.0%}" for each in result.sensitivity)
     detail = (
-        f"With each set to find at least {series.options.sensitivity:.0%} of the cancers, the backbone "
-        f"clears {result.specificity[0]:.0%} of the cases without cancer and the refined model "
-        f"{result.specificity[1]:.0%}. The change is {100 * gain.value:+z.1f} points, with a 95% interval "
-        f"from {100 * gain.low:+z.1f} to {100 * gain.high:+z.1f}, on {_count(patients[1], 'patient')} with "
-        f"cancer and {patients[0]} without. The sensitivities reached are {result.sensitivity[0]:.0%} and "
-        f"{result.sensitivity[1]:.0%}."
+        f"With each set to find at least {series.options.sensitivity:.0%} of the cancers (they reach "
+        f"{reached}), the backbone clears {result.specificity[0]:.0%} of the cases without cancer and the "
+        f"refined model {result.specificity[1]:.0%}. This rests on {_count(patients[1], 'patient')} with "
+        f"cancer and {patients[0]} without."
     )
-    if patients.min() < FEWEST_PATIENTS:
+    if gain is None:
         return Answer(question, "Too few patients to tell", detail)
+    detail += f" The change is {100 * gain.value:+z.1f} points, with a 95% interval from {100 * gain.low:+z.1f} to {100 * gain.high:+z.1f}."
     if result.specificity == (1, 1):
         return Answer(question, "No, there was nothing left to gain", detail, "plain")
     verdict, tone = {
@@ -86,10 +84,11 @@ def _false_positives(series: Series) -> Answer:
     question = "What do the false positives resemble?"
     regions, counts = series.regions, series.regions["region"].value_counts()
     levels = " or ".join(sorted({f"{each.region_threshold:.3g}" for each in series.runs}))
-    if not len(series.cases):
-        return Answer(
-            question, "Cannot tell", "Without labels, a false positive cannot be told from a cancer."
+    if all(len(each.run.scored) == each.maps.positive_without_mask for each in series.runs):
+        detail = (
+            "No processed case has a lesion mask or a negative label, so no detection is known to be false."
         )
+        return Answer(question, "Cannot tell", detail)
     # The paper's subject is the backbone's false positives; the head's share of them is told after.
     model = "bare" if counts.get("bare_false_positive") else "model"
     kind = FALSE_POSITIVE_KINDS[model]
@@ -105,19 +104,11 @@ def _false_positives(series: Series) -> Answer:
         detail += (
             f" The head suppresses {regions['suppressed'].sum()} and creates {regions['created'].sum()}."
         )
-    groups = {name: patient_contrasts(regions, name) for name in (kind, "lesion", "benign")}
-    for (name, group), subject in zip(
-        groups.items(), ("false positives", "lesions", "benign mirrors"), strict=True
-    ):
-        if ratios := [f"{s.upper()} {group[s].median():+z.0%}" for s in SEQUENCES if group[s].count()]:
-            opening = "Against the gland around them, " + subject if name == kind else subject.capitalize()
-            detail += f" {opening} show {', '.join(ratios)}."
+    detail += _typical_contrasts(regions, kind)
     result = series.resemblance[model]
     if isinstance(result, UndefinedError):
-        return Answer(question, "Cannot tell", f"{detail} There is no verdict, because {result}.")
-    if (fewest := min(map(len, groups.values()))) < FEWEST_PATIENTS:
-        detail += f" The smallest of these groups has only {_count(fewest, 'patient')}."
-        return Answer(question, "Too few patients to tell", detail)
+        heading = "Too few patients to tell" if isinstance(result, TooFewPatientsError) else "Cannot tell"
+        return Answer(question, heading, f"{detail} There is no verdict, because {result}.")
     side = _side(result[ALL_SEQUENCES])
     verdict = {
         1: "Cancer, more than benign tissue",
@@ -125,3 +116,17 @@ def _false_positives(series: Series) -> Answer:
         0: "No clear lean either way",
     }
     return Answer(question, verdict[side], detail, "plain" if side else "unsure")
+
+
+def _typical_contrasts(regions: pd.DataFrame, kind: str) -> str:
+    subjects = {
+        kind: "Against the gland around them, false positives",
+        "lesion": "Lesions",
+        "benign": "Benign mirrors",
+    }
+    text = ""
+    for name, subject in subjects.items():
+        patients = patient_contrasts(regions, name)
+        if ratios := [f"{s.upper()} {patients[s].median():+z.0%}" for s in SEQUENCES if patients[s].count()]:
+            text += f" {subject} show {', '.join(ratios)}."
+    return text

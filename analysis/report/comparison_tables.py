@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from analysis import suppression
-from analysis.bootstrap import Estimate, bootstrap_mean
+from analysis.bootstrap import FEWEST_PATIENTS, Estimate, bootstrap_mean
 from analysis.calibration import Scaling, brier_score, fit_platt, fit_temperature
 from analysis.comparison import Comparison, compare_models, pair_cases
 from analysis.errors import UndefinedError, attempt
@@ -27,13 +27,14 @@ _MATCHED = (
 def _comparison_cells(result: Comparison | UndefinedError) -> dict[str, Any]:
     if isinstance(result, UndefinedError):
         return {"Gain in specificity": result}
+    too_few = UndefinedError(f"a class has fewer than {FEWEST_PATIENTS} patients, too few for an interval")
     return {
         "Sensitivity before": result.sensitivity[0],
         "Sensitivity after": result.sensitivity[1],
         "Specificity before": result.specificity[0],
         "Specificity after": result.specificity[1],
-        "Gain in specificity": result.gain,
-        "Bootstrap p": P(result.gain.p),
+        "Gain in specificity": result.gain or too_few,
+        "Bootstrap p": P(result.gain.p) if result.gain else too_few,
         "Patients cleared": result.cleared,
         "Newly flagged": result.newly_flagged,
         "McNemar p": P(result.mcnemar_p),
@@ -47,7 +48,9 @@ def matched(series: Series) -> Table:
         seeds = series.head_effect_by_seed
         results = dict(zip([each.name for each in series.runs], seeds, strict=True))
         results["All seeds"] = series.head_effect
-        if gains := [each.gain.value for each in seeds if isinstance(each, Comparison)]:
+        if gains := [
+            each.specificity[1] - each.specificity[0] for each in seeds if isinstance(each, Comparison)
+        ]:
             caption += (
                 f" Over seeds the gain is {show(over_seeds(gains))}; "
                 f"one-sided Wilcoxon p {show(P(seed_wilcoxon(gains)))}."

@@ -141,7 +141,7 @@ def _strips(axes: Axes, groups: list[tuple[str, str, pd.Series]]) -> None:
                 mew=0,
                 alpha=0.65 if len(values) < 80 else 0.3,
             )
-            axes.vlines(values.median(), row - 0.36, row + 0.36, color="#1b232c", lw=2, zorder=3)
+            axes.vlines(values.median(), row - 0.36, row + 0.36, color="#1b232c", lw=1.6, zorder=1)
     axes.set_yticks(range(len(groups)), [name for name, *_ in groups])
     axes.set(ylim=(len(groups) - 0.4, -0.6), xlabel="Contrast ratio")
     axes.tick_params(axis="y", length=0)
@@ -219,6 +219,7 @@ def seeds(series: Series) -> Figure:
             axes.scatter(xs, ys, c=[COLOURS[model] for model in series.models])
             axes.annotate(each.name, (xs[1], ys[1]), xytext=(6, -3), textcoords="offset points", size=8)
     own.set(title="At the run's threshold", xlabel="Sensitivity", ylabel="Specificity", ylim=_UNIT_RANGE)
+    own.set_xlim(min(own.get_xlim()[0], 0.8), _UNIT_RANGE[1])
     matched.set(title="At matched sensitivity", ylabel="Specificity", xlim=(-0.4, 1.5), ylim=_UNIT_RANGE)
     matched.set_xticks([0, 1], list(series.models.values()))
     if not own.lines:

@@ -41,8 +41,8 @@ class Table:
     @property
     def wide(self) -> bool:
         """Whether it needs the page's whole width."""
-        longest = [max(len(show(row.get(column))) for row in self.rows) for column in self.columns]
-        return sum(max(length, 6) + 2 for length in longest) > 74
+        texts = [[*column.split(), *(show(row.get(column)) for row in self.rows)] for column in self.columns]
+        return sum(max(map(len, column)) + 2 for column in texts) > 70
 
     @property
     def reasons(self) -> list[str]:

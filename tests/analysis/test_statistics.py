@@ -129,9 +129,13 @@ def test_the_weighted_median_is_the_median_of_the_repeated_values(seed):
     assert weighted_median(values)(weights) == pytest.approx(expected)
 
 
-def test_one_patient_gives_no_interval():
-    with pytest.raises(UndefinedError, match="two patients"):
-        bootstrap(lambda weights: weights.sum(axis=0), ["a", "a"])
+def test_a_handful_of_patients_gives_no_interval():
+    with pytest.raises(UndefinedError, match="fewer than 5 patients"):
+        bootstrap(lambda weights: weights.sum(axis=0), list("aabbccdd"))
+    with pytest.raises(UndefinedError, match="fewer than 5 patients have a lesion"):
+        resemblance(painted_regions(1).query("region != 'lesion' or patient_id < 4"))
+    result = compare_models(range(20), range(20), [0] * 16 + [1] * 4, range(20))
+    assert (result.specificity, result.gain) == ((1, 1), None)
 
 
 def test_mcnemar_is_exact_for_few_pairs_and_counts_a_patient_once():
