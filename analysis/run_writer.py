@@ -14,7 +14,7 @@ from scipy import special
 
 from analysis.decision import MIN_VOLUME_MM3, critical_threshold, detections, min_voxels
 from analysis.errors import InputError
-from analysis.files import write_json, write_table, written_whole
+from analysis.files import read_table, write_json, write_table, written_whole
 from analysis.findings import describe_findings, detection_map
 from analysis.masks import bounding_box
 from analysis.prepared import PreparedStudy
@@ -210,12 +210,22 @@ def _make_room(folder: Path) -> None:
     if header["prepared_dir"] != ".":
         header["prepared_dir"] = f"../../{header['prepared_dir']}"
     write_json(aside / "run.json", header)
-    for case_dir in [path.parent for path in folder.glob("*/logits.npz")]:
+    for case_dir in _case_folders(folder):
         _move([case_dir / name for name in CASE_FILES], aside / case_dir.name)
         if not any(case_dir.iterdir()):
             case_dir.rmdir()
     _move(taken[:-1], aside)
     logger.info("The earlier run is kept in %s", aside)
+
+
+def _case_folders(run: Path) -> list[Path]:
+    """The folders that hold a run's maps. A run that was stopped has no list of them but the maps."""
+    found = [path.parent for path in run.glob("*/logits.npz")]
+    if not (run / "cases.csv").exists():
+        return found
+    cases = read_table(run / "cases.csv")
+    listed = {case_folder(run, case_id) for case_id in cases["case_id"][cases["status"] == "ok"]}
+    return [folder for folder in found if folder in listed]
 
 
 def _move(paths: list[Path], folder: Path) -> None:

@@ -69,7 +69,8 @@ def _head(series: Series) -> Answer:
     )
     if gain is None:
         return Answer(question, "Too few patients to tell", detail)
-    detail += f" The change is {100 * gain.value:+z.1f} points, with a 95% interval from {100 * gain.low:+z.1f} to {100 * gain.high:+z.1f}."
+    detail += f" The change is {100 * gain.value:+z.1f} points,"
+    detail += f" with a 95% interval from {100 * gain.low:+z.1f} to {100 * gain.high:+z.1f}."
     if result.specificity == (1, 1):
         return Answer(question, "No, there was nothing left to gain", detail, "plain")
     verdict, tone = {

@@ -132,14 +132,20 @@ def test_someone_elses_files_are_never_overwritten(folder, name):
 
 
 def test_someone_elses_files_in_a_case_folder_stay_where_they_are(folder):
-    theirs = [folder / "a/t2w.nii.gz", folder / "b/probability.nii.gz"]
+    theirs = [folder / "a/t2w.nii.gz", folder / "b/probability.nii.gz", folder / "c/logits.npz"]
     for path in theirs:
         path.parent.mkdir(parents=True)
         path.write_text("mine")
     for _ in range(2):
         run = Run.load(write_run(folder, [one_case("a"), one_case("b")]))
-    assert [path.read_text() for path in theirs] == ["mine", "mine"]
+    assert [path.read_text() for path in theirs] == ["mine"] * 3
     assert list(run.cases["status"]) == ["ok", "failed"]
+
+
+def test_a_stopped_run_can_be_started_again(folder):
+    case, study, logits = one_case()
+    RunWriter(folder, folder, threshold=0.5, description={}).add(case, study, "a.npz", logits)
+    assert list(Run.load(write_run(folder, [one_case()])).cases["status"]) == ["ok"]
 
 
 def test_a_run_moves_together_with_its_prepared_studies(tmp_path):
