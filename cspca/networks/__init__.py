@@ -1,0 +1,17 @@
+"""The backbones and their heads."""
+
+from analysis.errors import InputError
+from cspca.networks.base import Backbone, Features, Network
+from cspca.networks.nnunet import MigfNnUNet
+from cspca.networks.refinement import RefinedNetwork
+
+__all__ = ["BACKBONES", "Backbone", "Features", "Network", "RefinedNetwork", "build_backbone"]
+
+BACKBONES = {"migf_nnunet": MigfNnUNet}
+
+
+def build_backbone(name: str = "migf_nnunet") -> Backbone:
+    """An untrained backbone."""
+    if name not in BACKBONES:
+        raise InputError(f"there is no backbone {name!r}; choose from {', '.join(BACKBONES)}")
+    return BACKBONES[name]()

@@ -1,0 +1,59 @@
+"""Convolution and normalisation that stay in channels-last memory, where PyTorch's own would leave it."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def channels_last(tensor: Tensor) -> Tensor:
+    return tensor.to(memory_format=torch.channels_last_3d)
+
+
+def convolve(inputs: Tensor, weight: Tensor) -> Tensor:
+    """A bias-free 3x3x3 convolution that keeps the size."""
+    weight = channels_last(weight)
+    # For one float32 sample with few channels or slices, F.conv3d picks a kernel 2 to 4 times slower.
+    if inputs.is_cpu and inputs.dtype == torch.float32 and _one_dnn_is_usable():
+        return torch.mkldnn_convolution(inputs, weight, None, (1, 1, 1), (1, 1, 1), (1, 1, 1), 1)
+    return F.conv3d(inputs, weight, padding=1)
+
+
+def _one_dnn_is_usable() -> bool:
+    return torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
+
+
+def instance_norm(inputs: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    """Batch norm of one sample is instance norm, and has channels-last kernels in both directions."""
+    if len(inputs) == 1:
+        return F.batch_norm(inputs, None, None, weight, bias, training=True)
+    return torch.cat([instance_norm(sample, weight, bias) for sample in inputs.split(1)])
+
+
+class ConvBlock(nn.Module):
+    """Twice: convolution, instance norm without affine terms, leaky ReLU."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.first = nn.Conv3d(in_channels, out_channels, 3, padding=1, bias=False)
+        self.second = nn.Conv3d(out_channels, out_channels, 3, padding=1, bias=False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        for convolution in (self.first, self.second):
+            inputs = F.leaky_relu_(instance_norm(convolve(channels_last(inputs), convolution.weight)))
+        return inputs
+
+
+class Float32Conv(nn.Conv3d):
+    """A 1x1x1 output layer in float32 under any autocast: 16-bit logits would tie the scores of cases."""
+
+    def __init__(self, in_channels: int, out_channels: int, bias: bool = True) -> None:
+        super().__init__(in_channels, out_channels, 1, bias=bias)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        with torch.autocast(inputs.device.type, enabled=False):
+            return pointwise(inputs.float(), self)
+
+
+def pointwise(inputs: Tensor, convolution: nn.Conv3d) -> Tensor:
+    """Apply a 1x1x1 convolution as the one matrix product that it is in channels-last memory."""
+    return F.linear(inputs.movedim(1, -1), convolution.weight.flatten(1), convolution.bias).movedim(-1, 1)

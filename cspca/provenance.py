@@ -1,0 +1,57 @@
+"""What travels inside a weights file. It never holds a case id or a path."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from cspca.networks.base import PROVENANCE_BYTES
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    format_version: int = FORMAT_VERSION
+    bundle: str
+    backbone: str
+    channels: list[str]
+    preparation: dict[str, Any]
+    threshold: float
+    min_volume_mm3: float
+    demo: bool
+    """Whether any layer was trained on phantoms."""
+    modality_dropout: float
+    seed: int
+    fold: int
+    training: dict[str, Any]
+    versions: dict[str, str]
+    sha256: str
+    backbone_sha256: str
+
+    def to_tensor(self) -> Tensor:
+        text = json.dumps(asdict(self), allow_nan=False).encode().ljust(PROVENANCE_BYTES, b"\0")
+        if len(text) > PROVENANCE_BYTES:
+            raise ValueError(f"provenance of {len(text)} bytes does not fit in {PROVENANCE_BYTES}")
+        return torch.frombuffer(bytearray(text), dtype=torch.uint8)
+
+    @classmethod
+    def from_tensor(cls, tensor: Tensor) -> Self:
+        fields = json.loads(tensor.cpu().numpy().tobytes().rstrip(b"\0"))
+        if fields["format_version"] > FORMAT_VERSION:
+            raise ValueError("they were written by a newer release of cspca; upgrade to read them")
+        return cls(**fields)
+
+
+def weights_digest(state: Mapping[str, Tensor], prefix: str = "") -> str:
+    """SHA-256 of the learned tensors under `prefix`. Provenance is left out, so a threshold can change."""
+    digest = hashlib.sha256()
+    for name in sorted(state):
+        if name.startswith(prefix) and not name.endswith("provenance"):
+            digest.update(name.removeprefix(prefix).encode())
+            digest.update(state[name].cpu().contiguous().numpy())
+    return digest.hexdigest()

@@ -1,0 +1,118 @@
+"""A bundle's weights on disk: checked when read, and never lost when replaced."""
+
+import hashlib
+import logging
+import shutil
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from analysis.errors import InputError
+from analysis.files import written_whole
+from cspca.data.preparation import Preparation
+from cspca.networks import Network
+from cspca.provenance import Provenance, weights_digest
+from cspca.training_record import TrainingRecord
+
+logger = logging.getLogger(__name__)
+
+
+class Weights:
+    """`models/model.pt` of a bundle, or another `file` that it trained. Nothing is read until needed."""
+
+    def __init__(self, bundle_root: str | Path, file: str | Path | None = None) -> None:
+        self.bundle_root = Path(str(bundle_root))
+        self.models_dir = self.bundle_root / "models"
+        self.path = self.models_dir / "model.pt" if file is None else Path(str(file))
+
+    @cached_property
+    def state(self) -> dict[str, Tensor]:
+        if not self.path.is_file():
+            raise InputError(
+                f"{self.path}: there are no weights yet. Train them with\n  python -m monai.bundle run "
+                f"--config_file {self.bundle_root / 'configs' / 'train.json'} --dataset_dir DATASET"
+            )
+        try:
+            state = torch.load(self.path, map_location="cpu", weights_only=True)
+        except Exception as error:  # A damaged pickle can raise almost anything.
+            raise InputError(f"{self.path}: this is damaged, or holds more than tensors") from error
+        if not isinstance(state, dict) or not all(isinstance(each, Tensor) for each in state.values()):
+            raise InputError(f"{self.path}: this is not a plain state dict of tensors")
+        return state
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        """The stored provenance, once the tensors have been shown to be the ones that it describes."""
+        stored = self.state.get("provenance")
+        if stored is None or not stored.any():
+            raise InputError(f"{self.path}: these weights are untrained or partial (they carry no provenance)")
+        try:
+            provenance = Provenance.from_tensor(stored)
+        except (ValueError, TypeError, KeyError) as error:
+            raise InputError(f"{self.path}: cannot read the provenance of these weights: {error}") from error
+        has_head = provenance.backbone_sha256 != provenance.sha256
+        if has_head and weights_digest(self.state, "backbone.") != provenance.backbone_sha256:
+            raise InputError(f"{self.path}: the backbone in it is not the one that the head was trained on")
+        if weights_digest(self.state) != provenance.sha256:
+            raise InputError(f"{self.path}: these weights are partial or were changed after training")
+        return provenance
+
+    @property
+    def preparation(self) -> Preparation:
+        return Preparation(**self.provenance.preparation)
+
+    @property
+    def record(self) -> TrainingRecord | None:
+        """`None` for weights that were trained elsewhere."""
+        path = self._record_path(self.provenance)
+        return TrainingRecord.load(path) if path.exists() else None
+
+    def load_into(self, network: Network) -> Network:
+        provenance = self.provenance
+        try:
+            network.load_state_dict(self.state)
+        except RuntimeError as error:
+            raise InputError(
+                f"{self.path}: these are {provenance.bundle} weights on a {provenance.backbone} backbone, "
+                "which is not the network that this config builds"
+            ) from error
+        return network
+
+    def refuse_demo_over_real(self, demo: bool) -> None:
+        if not demo or not self.path.exists():
+            return
+        advice = "Run the demo in a copy of the bundles (`cspca init DIR`), or move the file away."
+        try:
+            replaceable = Weights(self.bundle_root, self.path).provenance.demo
+        except InputError as error:
+            raise InputError(f"{error}. The demo does not replace what it cannot identify. {advice}") from error
+        if not replaceable:
+            raise InputError(f"{self.path} was trained on real scans, and the demo never replaces it. {advice}")
+
+    def save(self, state: Mapping[str, Tensor], provenance: Provenance, record: TrainingRecord) -> None:
+        self.refuse_demo_over_real(provenance.demo)
+        record.save(self._record_path(provenance))
+        if self.path.exists():
+            logger.info("The earlier weights are kept as %s", self._keep_a_copy())
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
+        with written_whole(self.path) as scratch, scratch.open("wb") as file:
+            # Given a path, torch.save would store the scratch file's name inside the archive.
+            torch.save(tensors | {"provenance": provenance.to_tensor()}, file)
+        for stale in ("state", "provenance"):
+            vars(self).pop(stale, None)
+
+    def _keep_a_copy(self) -> Path:
+        written = datetime.fromtimestamp(self.path.stat().st_mtime)
+        content = hashlib.sha256(self.path.read_bytes()).hexdigest()[:12]
+        # Not .pt: MONAI Label would offer every such file as a model.
+        copy = self.models_dir / "earlier" / f"{written:%Y%m%d-%H%M%S}-{content}.pth"
+        with written_whole(copy) as scratch:
+            shutil.copyfile(self.path, scratch)
+        return copy
+
+    def _record_path(self, provenance: Provenance) -> Path:
+        return self.models_dir / "records" / f"{provenance.sha256}.json"

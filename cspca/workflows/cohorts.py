@@ -1,0 +1,180 @@
+"""Which studies a workflow uses, and the checks that keep its results honest."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from analysis.errors import InputError
+from cspca.data.cohort import PreparedCase, prepare_cohort
+from cspca.data.dataset import load_dataset
+from cspca.data.preparation import Preparation
+from cspca.data.splits import assign_splits, held_out_patients, states_folds
+from cspca.training_record import among, cohort_digest
+from cspca.weights import Weights
+from cspca.workflows.demo import dataset_or_demo
+from cspca.workflows.settings import flag, whole_number
+
+logger = logging.getLogger(__name__)
+
+
+class TrainingCohort:
+    """A dataset's train and tune studies. A head passes its `backbone`, whose fold is then the default."""
+
+    def __init__(
+        self,
+        dataset_dir: Any,
+        cache_dir: Path,
+        preparation: Preparation,
+        fold: int | None,
+        tune_share: float,
+        backbone: Weights | None = None,
+        allow_demo_weights: Any = False,
+    ) -> None:
+        self.preparation = preparation
+        self.fold = backbone.provenance.fold if backbone and fold is None else whole_number("fold", fold)
+        dataset = dataset_or_demo(dataset_dir, cache_dir)
+        cases = load_dataset(dataset)
+        self.digest = cohort_digest(cases)
+        self.studies = prepare_cohort(cases, preparation, cache_dir)
+        self.splits = assign_splits(cases, _labels(self.studies), self.fold, tune_share)
+        self.train, self.tune = self._usable("train"), self._usable("tune")
+        self.phantom = any(study.phantom for study in self.train + self.tune)
+        self._report()
+        if not any(study.label for study in self.train) or not self.tune:
+            raise InputError(
+                f"{dataset}: too few usable studies outside fold {self.fold}. Training needs a cancer with a "
+                "lesion mask, and two patients of one class so that one can be set aside for tuning"
+            )
+        if backbone is not None:
+            _refuse_demo_weights(backbone, self.train + self.tune, allow_demo_weights)
+            self._refuse_tuning_on_seen(backbone)
+
+    def items(self, split: str, cancer_repeats: int = 1) -> list[dict[str, PreparedCase]]:
+        studies = {"train": self.train, "tune": self.tune}[split]
+        return [{"prepared": study} for study in studies for _ in range(cancer_repeats if study.label else 1)]
+
+    def table(self) -> pd.DataFrame:
+        rows = [
+            {
+                "case_id": study.case.case_id,
+                "patient_id": study.case.patient_id,
+                "label": study.label,
+                "split": self.splits[study.case.case_id],
+                "status": "failed" if study.path is None else "unused" if self._why_unused(study) else "ok",
+                "reason": self._why_unused(study),
+            }
+            for study in self.studies
+        ]
+        return pd.DataFrame(rows, dtype=object)
+
+    def _usable(self, split: str) -> list[PreparedCase]:
+        studies = sorted(self.studies, key=lambda study: study.case.case_id)
+        return [each for each in studies if self.splits[each.case.case_id] == split and not self._why_unused(each)]
+
+    def _why_unused(self, study: PreparedCase) -> str:
+        if study.path is None:
+            return study.reason
+        if study.label is None:
+            return "neither a label nor a lesion mask"
+        if study.label and not study.has_lesion_mask and self.splits[study.case.case_id] == "train":
+            return "a cancer without a lesion mask"
+        return ""
+
+    def _report(self) -> None:
+        _log_failures(self.studies)
+        unused = Counter(self._why_unused(study) for study in self.studies if study.path is not None)
+        for reason, count in unused.items():
+            if reason:
+                logger.warning("%d studies are not used, having %s.", count, reason)
+        tested = sum(split == "test" for split in self.splits.values())
+        logger.info(
+            "Fold %d: %d studies to train on, %d to tune on, %d held out for testing.",
+            *(self.fold, len(self.train), len(self.tune), tested),
+        )
+
+    def _refuse_tuning_on_seen(self, backbone: Weights) -> None:
+        if (record := backbone.record) and (seen := among(self.tune, record.trained)):
+            raise InputError(
+                f"{backbone.path} was trained on patients in the head's tune set ({_some(seen)}). Use the "
+                f"backbone's own dataset and fold ({backbone.provenance.fold}), or patients that it has not seen"
+            )
+
+
+class RunCohort:
+    """The studies that trained `weights` are run on: one `fold`, or by default the whole dataset.
+
+    With `unseen_only`, as in evaluation, a patient that the weights have seen is an error, and the default
+    on their own training dataset is the fold that was held out.
+    """
+
+    def __init__(
+        self,
+        dataset_dir: Any,
+        cache_dir: Path,
+        weights: Weights,
+        fold: int | None,
+        allow_demo_weights: Any,
+        unseen_only: bool,
+    ) -> None:
+        if dataset_dir is None and not weights.provenance.demo:
+            raise InputError("name the studies with --dataset_dir; only demo weights default to the phantoms")
+        self.prepared_dir = cache_dir / "prepared"
+        dataset = dataset_or_demo(dataset_dir, cache_dir)
+        cases, record = load_dataset(dataset), weights.record
+        is_training_cohort = record is not None and record.cohort == cohort_digest(cases)
+        if fold is None and is_training_cohort and (unseen_only or dataset_dir is None):
+            fold = weights.provenance.fold
+            logger.info("These weights were trained on this dataset, so its held-out fold %d is used.", fold)
+        self.fold = None if fold is None else whole_number("fold", fold)
+        if self.fold is not None:
+            # Folds that the manifest does not state are stratified, which takes every study's label.
+            labels = {} if states_folds(cases) else _labels(prepare_cohort(cases, weights.preparation, cache_dir))
+            patients = held_out_patients(cases, labels, self.fold)
+            cases = [case for case in cases if case.patient_id in patients]
+            if not cases:
+                raise InputError(f"{dataset}: fold {self.fold} has no studies")
+        self.studies = prepare_cohort(cases, weights.preparation, cache_dir)
+        _log_failures(self.studies)
+        _refuse_demo_weights(weights, self.studies, allow_demo_weights)
+        if unseen_only and record and (seen := among(self.studies, record.trained + record.tuned)):
+            raise InputError(
+                f"{dataset}: {weights.path} was trained or tuned on the patient or scan of {_some(seen)}, so "
+                f"results would be inflated. Evaluate its held-out fold (--fold {weights.provenance.fold}) or "
+                "other patients; if another cohort merely reuses the ids, give it its own patient_id values"
+            )
+
+    def items(self) -> list[dict[str, PreparedCase]]:
+        return [{"prepared": study} for study in self.studies if study.path is not None]
+
+
+def raise_if_failed(failed: int, table: Path) -> None:
+    """The last step of a workflow, so that a batch goes on past a bad study and still ends non-zero."""
+    if failed:
+        raise InputError(f"{failed} of the studies failed and were left out; {table} gives the reasons")
+
+
+def _labels(studies: Sequence[PreparedCase]) -> dict[str, int | None]:
+    return {study.case.case_id: study.label for study in studies}
+
+
+def _log_failures(studies: Sequence[PreparedCase]) -> None:
+    for study in studies:
+        if study.path is None:
+            logger.warning("%s failed: %s", study.case.case_id, study.reason)
+
+
+def _refuse_demo_weights(weights: Weights, studies: Sequence[PreparedCase], allowed: Any) -> None:
+    real = [study.case.case_id for study in studies if study.path is not None and not study.phantom]
+    if not flag("allow_demo_weights", allowed) and weights.provenance.demo and real:
+        raise InputError(
+            f"{weights.path} was trained on phantoms and says nothing about real scans ({_some(real)}). Train "
+            "on a cohort, or try the pipeline with --allow_demo_weights true, which marks every output"
+        )
+
+
+def _some(case_ids: Sequence[str]) -> str:
+    return ", ".join(case_ids[:3]) + (f" and {len(case_ids) - 3} more" if len(case_ids) > 3 else "")

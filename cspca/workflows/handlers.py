@@ -1,0 +1,147 @@
+"""The trainer's handlers that MONAI lacks."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from ignite.engine import Engine, Events
+from monai.engines.utils import IterationEvents
+from monai.transforms import Compose
+from torch.optim import Optimizer, lr_scheduler
+from tqdm import tqdm
+
+from analysis.errors import InputError
+from analysis.files import write_table, written_whole
+from cspca.workflows.selection import Selection
+
+logger = logging.getLogger(__name__)
+
+
+def warm_up_and_decay(
+    optimizer: Optimizer, steps_per_epoch: int, epochs: int, warmup_epochs: float, decay_power: float
+) -> lr_scheduler.LRScheduler:
+    """A schedule per step. Both parts scale the current rate, so a plateau scheduler can act beside them."""
+    warmup_steps = max(1, round(warmup_epochs * steps_per_epoch))
+    return lr_scheduler.ChainedScheduler(
+        [
+            lr_scheduler.LinearLR(optimizer, start_factor=1 / warmup_steps, total_iters=warmup_steps - 1),
+            lr_scheduler.PolynomialLR(optimizer, total_iters=epochs * steps_per_epoch, power=decay_power),
+        ]
+    )
+
+
+class SeedEachEpoch:
+    """An epoch's order and augmentation depend on its number, so a resumed run repeats an unbroken one."""
+
+    def __init__(self, seed: int, transform: Compose) -> None:
+        self.seed = seed
+        self.transform = transform
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_STARTED, self)
+
+    def __call__(self, engine: Engine) -> None:
+        seed = hash((self.seed, engine.state.epoch)) % 2**32
+        torch.manual_seed(seed)
+        self.transform.set_random_state(seed)
+
+
+class ClipGradients:
+    def __init__(self, max_norm: float) -> None:
+        self.max_norm = max_norm
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(IterationEvents.BACKWARD_COMPLETED, self)
+
+    def __call__(self, engine: Any) -> None:
+        torch.nn.utils.clip_grad_norm_(engine.network.parameters(), self.max_norm, foreach=True)
+
+
+class Tune:
+    """Offers every `interval`th epoch to the selection, and the last, which `ValidationHandler` would miss."""
+
+    def __init__(self, selection: Selection, interval: int) -> None:
+        self.selection = selection
+        self.interval = interval
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self)
+
+    def __call__(self, engine: Engine) -> None:
+        if engine.state.epoch % self.interval == 0 or engine.state.epoch == engine.state.max_epochs:
+            self.selection.consider(engine.state.epoch)
+
+
+class TrainingLog:
+    """One progress bar over all epochs, and `metrics.csv` with a row for each. A NaN loss stops training."""
+
+    def __init__(self, output_dir: Path, selection: Selection) -> None:
+        self.path = output_dir / "metrics.csv"
+        self.selection = selection
+        self.losses: list[float] = []
+        self.bar: tqdm | None = None
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._step)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._epoch)
+        engine.add_event_handler(Events.COMPLETED, lambda: self.bar is not None and self.bar.close())
+
+    def _step(self, engine: Any) -> None:
+        state = engine.state
+        loss = state.output["loss"].item()
+        if not math.isfinite(loss):
+            raise InputError(f"the loss became {loss} in epoch {state.epoch}; try a lower --learning_rate")
+        self.losses.append(loss)
+        if self.bar is None:
+            total = state.max_epochs * state.epoch_length
+            self.bar = tqdm(total=total, initial=state.iteration - 1, unit="step", smoothing=0, mininterval=1)
+        self.bar.set_description(f"Epoch {state.epoch}/{state.max_epochs}", refresh=False)
+        self.bar.update()
+
+    def _epoch(self, engine: Any) -> None:
+        means = engine.state.metric_details.setdefault("epochs", {})
+        means[engine.state.epoch] = {
+            "loss": sum(self.losses) / len(self.losses),
+            "learning_rate": engine.optimizer.param_groups[0]["lr"],
+        }
+        self.losses.clear()
+        tuned = pd.DataFrame(self.selection.history).T.add_prefix("tune_")
+        table = pd.DataFrame(means).T.join(tuned, how="outer")
+        write_table(self.path, table.reset_index(names="epoch"))
+        assert self.bar is not None
+        self.bar.set_postfix(table.iloc[-1].filter(["loss", "tune_auroc"]).dropna().to_dict())
+
+
+class Resume:
+    """Saves the state of `parts` after each epoch, and takes up from there at the start."""
+
+    def __init__(self, path: Path, parts: dict[str, Any]) -> None:
+        self.path = path
+        self.parts = parts
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.STARTED, self._load)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
+
+    def _save(self, engine: Any) -> None:
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state |= {"epoch": engine.state.epoch, "log": engine.state.metric_details}
+        with written_whole(self.path) as scratch:
+            torch.save(state, scratch)
+
+    def _load(self, engine: Any) -> None:
+        if not self.path.exists():
+            return
+        try:
+            state = torch.load(self.path, map_location="cpu", weights_only=True)
+        except Exception as error:  # A damaged pickle can raise almost anything.
+            raise InputError(f"{self.path}: this checkpoint is damaged; move it away to start again") from error
+        for name, part in self.parts.items():
+            part.load_state_dict(state[name])
+        engine.state.epoch = state["epoch"]
+        engine.state.iteration = state["epoch"] * engine.state.epoch_length
+        engine.state.metric_details = state["log"]
+        logger.info("Resuming after epoch %d from %s", engine.state.epoch, self.path)

@@ -1,0 +1,43 @@
+"""Finding the studies on which a backbone makes the mistakes that its head should learn from."""
+
+import logging
+
+import torch
+from monai.data import Dataset
+from monai.inferers import Inferer
+from scipy import special
+from tqdm import tqdm
+
+from analysis.decision import has_false_positive, min_voxels
+from cspca.networks import RefinedNetwork
+from cspca.weights import Weights
+from cspca.workflows.feature_cache import FeatureCache
+from cspca.workflows.inferer import log_odds
+from cspca.workflows.settings import number_between
+from cspca.workflows.transforms import PADDING
+
+logger = logging.getLogger(__name__)
+
+
+def attach_backbone(network: RefinedNetwork, weights: Weights, cache: FeatureCache) -> RefinedNetwork:
+    weights.load_into(network.backbone)
+    network.feature_cache = cache
+    return network
+
+
+@torch.no_grad()
+def find_hard_cases(
+    dataset: Dataset, network: RefinedNetwork, inferer: Inferer, above: float, min_volume_mm3: float
+) -> list[int]:
+    """The indices of the studies in which the bare backbone has a false-positive region `above` a probability."""
+    threshold = special.logit(number_between("false_positive_above", above, 0, 1))
+    hard = []
+    for index in tqdm(range(len(dataset)), desc="Finding false positives", unit="study"):
+        item = dataset[index]
+        logits = inferer(item["image"][None].to(network.provenance.device), network.bare_logits)
+        values = log_odds(logits)[0, 0].cpu().masked_fill(item["label"][0] == PADDING, -torch.inf)
+        min_size = min_voxels(item["study"].grid.voxel_mm3, min_volume_mm3)
+        if has_false_positive(values.numpy(), item["label"][0].numpy() > 0, threshold, min_size):
+            hard.append(index)
+    logger.info("%d of %d training studies have a false positive above %g.", len(hard), len(dataset), above)
+    return hard

@@ -1,0 +1,67 @@
+"""Running a network on the field that it was trained on, as precisely and quickly as the hardware allows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from monai.data.utils import dense_patch_slices
+from monai.inferers import Inferer, sliding_window_inference
+from torch import Tensor
+
+from analysis.errors import InputError
+
+FIELD_OVERLAP = 0.25
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def loader_workers(device: str | torch.device) -> int:
+    """A GPU needs feeding; on a CPU, workers would only take cores from the network."""
+    return 0 if torch.device(device).type == "cpu" else 4
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Emulated bfloat16 is slower than float32, so only native instructions count."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return device.type == "cpu" and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def field_slices(shape: Sequence[int], field: Sequence[int]) -> list[tuple[slice, ...]]:
+    """The fields with which inference covers a prepared study."""
+    return dense_patch_slices(shape, field, [int(size * (1 - FIELD_OVERLAP)) for size in field])
+
+
+class FieldInferer(Inferer):
+    """Covers a study that is larger than `field` with several, and blends their logits.
+
+    `precision` is "auto", "float32" or "bfloat16". Further arguments go to the network.
+    """
+
+    def __init__(self, field: Sequence[int], precision: str = "auto", **network_arguments: Any) -> None:
+        if precision not in ("auto", "float32", "bfloat16"):
+            raise InputError(f"--precision must be auto, float32 or bfloat16, not {precision!r}")
+        self.field = tuple(field)
+        self.precision = precision
+        self.network_arguments = network_arguments
+
+    def __call__(self, inputs: Tensor, network: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        mixed = self.precision == "bfloat16" or (self.precision == "auto" and has_fast_bfloat16(inputs.device))
+
+        def predict(field: Tensor) -> Tensor:
+            with torch.autocast(field.device.type, torch.bfloat16, enabled=mixed):
+                return network(field, *args, **self.network_arguments, **kwargs)
+
+        if inputs.shape[2:] == self.field:
+            return predict(inputs)
+        blended = sliding_window_inference(inputs, self.field, 1, predict, FIELD_OVERLAP, mode="gaussian")
+        assert isinstance(blended, Tensor)
+        return blended
+
+
+def log_odds(logits: Tensor) -> Tensor:
+    """Lesion minus background, for each pair of channels: the model's, then the bare backbone's if given."""
+    return logits[:, 1::2] - logits[:, 0::2]

@@ -1,0 +1,102 @@
+"""Writing an evaluator's output as a run folder."""
+
+import logging
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from ignite.engine import Engine, Events
+from tqdm import tqdm
+
+from analysis.files import write_table
+from analysis.run_writer import CaseInfo, RunWriter
+from analysis.summary import format_summary, summarise_run
+from cspca.data.cohort import PreparedCase
+from cspca.weights import Weights
+from cspca.workflows.cohorts import RunCohort, raise_if_failed
+from cspca.workflows.selection import study_log_odds
+from cspca.workflows.settings import number_between
+
+logger = logging.getLogger(__name__)
+
+
+class RunFolder:
+    """`kind` is "inference" or "evaluation". A null `threshold` means the one stored with the weights."""
+
+    writer: RunWriter
+
+    def __init__(
+        self,
+        kind: str,
+        output_dir: Path,
+        weights: Weights,
+        cohort: RunCohort,
+        threshold: float | None,
+        settings: dict[str, Any],
+    ) -> None:
+        self.kind = kind
+        self.output_dir = output_dir
+        self.weights = weights
+        self.cohort = cohort
+        self.settings = settings
+        stored = weights.provenance.threshold
+        self.threshold = stored if threshold is None else number_between("threshold", threshold, 0, 1)
+
+    def start(self) -> None:
+        provenance = self.weights.provenance
+        self.writer = RunWriter(
+            self.output_dir,
+            self.cohort.prepared_dir,
+            threshold=self.threshold,
+            min_volume_mm3=provenance.min_volume_mm3,
+            demo_weights=provenance.demo,
+            description={
+                "kind": self.kind,
+                "model": provenance.bundle,
+                "backbone": provenance.backbone,
+                "seed": provenance.seed,
+                "fold": self.cohort.fold,
+                "scenario": "ideal",
+                "settings": self.settings,
+                "weights": {"model": provenance.sha256, "backbone": provenance.backbone_sha256},
+                "provenance": asdict(provenance),
+                "versions": {name: version(name) for name in ("monai", "torch")},
+            },
+        )
+        for study in self.cohort.studies:
+            if study.path is None:
+                self.writer.add_failure(_case_info(study), study.reason)
+        self.bar = tqdm(total=len(self.cohort.items()), desc="Detecting", unit="study")
+
+    def add(self, engine: Any) -> None:
+        prepared, study = engine.state.batch["prepared"], engine.state.batch["study"]
+        self.writer.add(_case_info(prepared), study, prepared.path.name, *study_log_odds(engine))
+        self.bar.update()
+
+    def finish(self) -> None:
+        self.bar.close()
+        if self.kind == "evaluation" and (record := self.weights.record):
+            write_table(self.output_dir / "tune.csv", pd.DataFrame(record.tune_scores))
+        self.writer.finish()
+        if self.kind == "evaluation":
+            logger.info("%s", format_summary(summarise_run(self.output_dir)))
+        flagged = sum(row.get("flagged", 0) for row in self.writer.rows)
+        note = " by demo weights, which is no clinical result" if self.weights.provenance.demo else ""
+        logger.info("%d of %d studies flagged%s. Wrote %s.", flagged, len(self.writer.rows), note, self.output_dir)
+        raise_if_failed(len(self.writer.failures), self.output_dir / "cases.csv")
+
+
+class WriteEachCase:
+    def __init__(self, run_folder: RunFolder) -> None:
+        self.run_folder = run_folder
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self.run_folder.add)
+
+
+def _case_info(study: PreparedCase) -> CaseInfo:
+    case = study.case
+    grade = {} if case.grade is None else {"grade": str(case.grade)}
+    return CaseInfo(case.case_id, case.patient_id, study.label, grade | case.strata)

@@ -1,0 +1,56 @@
+"""Checking the settings that users type, and choosing between a config's recipes."""
+
+import math
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from monai.utils import set_determinism
+
+from analysis.errors import InputError
+
+
+def choose_recipe(
+    recipes: dict[str, dict[str, Any]], name: str | None, dataset_dir: Any, **overrides: Any
+) -> SimpleNamespace:
+    """The named recipe, or "paper" with a dataset and "demo" without, under any overrides that are not null."""
+    if name is None:
+        name = "demo" if dataset_dir is None else "paper"
+    if name not in recipes:
+        raise InputError(f"--recipe must be one of {', '.join(recipes)}, not {name!r}")
+    chosen = recipes[name] | {key: value for key, value in overrides.items() if value is not None}
+    for key in ("epochs", "batch_size"):
+        whole_number(key, chosen[key], at_least=1)
+    number_between("learning_rate", chosen["learning_rate"], 0, math.inf)
+    return SimpleNamespace(recipe=name, **chosen)
+
+
+def seed_everything(seed: Any) -> None:
+    set_determinism(whole_number("seed", seed))
+
+
+def whole_number(name: str, value: Any, at_least: int = 0) -> int:
+    if type(value) is not int or value < at_least:
+        raise InputError(f"--{name} must be a whole number of at least {at_least}, not {value!r}")
+    return value
+
+
+def number_between(name: str, value: Any, low: float, high: float) -> float:
+    if type(value) not in (int, float) or not low < value < high:
+        raise InputError(f"--{name} must be a number above {low} and below {high}, not {value!r}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """The command line gives `false` as text, which Python would take for true."""
+    words = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+    if str(value).lower() not in words:
+        raise InputError(f"--{name} must be true or false, not {value!r}")
+    return words[str(value).lower()]
+
+
+def path(name: str, value: Any) -> Path:
+    """The command line gives a folder named 2024 as a number, and a flag with no value as true."""
+    if isinstance(value, bool) or not isinstance(value, str | int | Path) or value == "":
+        raise InputError(f"--{name} needs a path, not {value!r}")
+    return Path(str(value)).expanduser()

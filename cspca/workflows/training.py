@@ -1,0 +1,135 @@
+"""The start and the end of a training run: its folder, and the weights that it leaves in the bundle."""
+
+import hashlib
+import json
+import logging
+from dataclasses import asdict
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+
+from torch import Tensor
+
+from analysis.errors import InputError
+from analysis.files import write_json, write_table
+from analysis.prepared import SEQUENCES
+from analysis.run_folder import EARLIER
+from cspca.provenance import Provenance, weights_digest
+from cspca.training_record import TrainingRecord, identities
+from cspca.weights import Weights
+from cspca.workflows.cohorts import TrainingCohort, raise_if_failed
+from cspca.workflows.launch import running_config
+from cspca.workflows.selection import Selection
+
+logger = logging.getLogger(__name__)
+
+_LOG_FILES = ("metrics.csv", "splits.csv", "training.json")
+_NO_EFFECT_ON_RESULT = {
+    *("_meta_", "bundle_root", "dataset_dir", "output_dir", "cache_dir", "device", "num_workers"),
+    *("backbone_bundle", "backbone_file", "feature_cache_gb"),
+}
+
+
+class Training:
+    """`bundle` and `architecture` name what is trained. A head also gives its `backbone`'s weights."""
+
+    def __init__(
+        self,
+        bundle: str,
+        architecture: str,
+        output_dir: Path,
+        destination: Weights,
+        cohort: TrainingCohort,
+        selection: Selection,
+        settings: SimpleNamespace,
+        seed: int,
+        min_volume_mm3: float,
+        backbone: Weights | None = None,
+    ) -> None:
+        self.bundle = bundle
+        self.architecture = architecture
+        self.output_dir = output_dir
+        self.destination = destination
+        self.cohort = cohort
+        self.selection = selection
+        self.settings = settings
+        self.seed = seed
+        self.min_volume_mm3 = min_volume_mm3
+        self.backbone = backbone
+        self.demo = cohort.phantom or (backbone is not None and backbone.provenance.demo)
+        self.checkpoint = output_dir / f"checkpoint-{self._fingerprint()}.pth"
+
+    def start(self) -> None:
+        self.destination.refuse_demo_over_real(self.demo)
+        for other in set(self.output_dir.glob("checkpoint-*.pth")) - {self.checkpoint}:
+            logger.warning("%s is from other settings or data. It is kept, and not resumed.", other)
+        self._set_earlier_logs_aside()
+        write_json(self.output_dir / "training.json", {"complete": False, "checkpoint": self.checkpoint.name})
+        write_table(self.output_dir / "splits.csv", self.cohort.table())
+
+    def finish(self) -> None:
+        state = self.selection.evaluator.network.state_dict() | self.selection.parameters
+        provenance = self._provenance(state)
+        self.destination.save(state, provenance, self._record())
+        verdict = self.selection.verdict()
+        summary = {"complete": True, "verdict": verdict, "provenance": asdict(provenance)}
+        write_json(self.output_dir / "training.json", summary)
+        self.checkpoint.unlink(missing_ok=True)
+        logger.info("%s%s", "On phantoms: " if self.cohort.phantom else "", verdict)
+        logger.info("Wrote %s. The logs are in %s.", self.destination.path, self.output_dir)
+        raise_if_failed(sum(each.path is None for each in self.cohort.studies), self.output_dir / "splits.csv")
+
+    def _fingerprint(self) -> str:
+        """Only a run with the same config, studies and backbone may resume a checkpoint."""
+        config = {key: value for key, value in running_config().items() if key not in _NO_EFFECT_ON_RESULT}
+        cohort = self.cohort
+        studies = [[(each.path and each.path.name, each.label) for each in part] for part in (cohort.train, cohort.tune)]
+        described = [config, studies, self.backbone and self.backbone.provenance.sha256]
+        return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+    def _set_earlier_logs_aside(self) -> None:
+        taken = [self.output_dir / name for name in _LOG_FILES if (self.output_dir / name).exists()]
+        if not taken:
+            return
+        if taken[-1].name != "training.json":
+            raise InputError(f"{taken[0]} would be overwritten; choose another --output_dir")
+        if self.checkpoint.name not in taken[-1].read_text(encoding="utf-8"):
+            folders = (self.output_dir / EARLIER / str(number) for number in count(1))
+            aside = next(folder for folder in folders if not folder.exists())
+            aside.mkdir(parents=True)
+            for path in taken:
+                path.rename(aside / path.name)
+
+    def _provenance(self, state: dict[str, Tensor]) -> Provenance:
+        sha256 = weights_digest(state)
+        base = None if self.backbone is None else self.backbone.provenance
+        return Provenance(
+            bundle=self.bundle,
+            backbone=self.architecture,
+            channels=list(SEQUENCES),
+            preparation=asdict(self.cohort.preparation),
+            threshold=self.selection.threshold(),
+            min_volume_mm3=self.min_volume_mm3,
+            demo=self.demo,
+            modality_dropout=base.modality_dropout if base else self.settings.modality_dropout,
+            seed=self.seed,
+            fold=self.cohort.fold,
+            training={
+                "studies": len(self.cohort.train),
+                "cancers": sum(bool(study.label) for study in self.cohort.train),
+                "tune_studies": len(self.cohort.tune),
+                "kept_epoch": self.selection.epoch,
+                "settings": vars(self.settings),
+            },
+            versions={name: version(name) for name in ("cspca", "monai", "torch")},
+            sha256=sha256,
+            backbone_sha256=base.sha256 if base else sha256,
+        )
+
+    def _record(self) -> TrainingRecord:
+        trained, tuned = identities(self.cohort.train), identities(self.cohort.tune)
+        if self.backbone is not None and (inherited := self.backbone.record):
+            trained.update(inherited.trained)
+            tuned.update(inherited.tuned)
+        return TrainingRecord(self.cohort.digest, sorted(trained), sorted(tuned), self.selection.scores)

@@ -1,0 +1,74 @@
+"""From a prepared study to the network's input."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms import Randomizable, Transform
+
+from analysis.prepared import SEQUENCES, PreparedStudy
+from cspca.workflows.inferer import field_slices
+
+Item = Mapping[Hashable, Any]
+ADC_CEILING = 3000
+PADDING = -1
+"""The label of voxels outside the scan, which no loss sees."""
+
+
+class LoadStudyd(Transform):
+    """Read `item["prepared"]` into `study`, and its lesion mask into `label`."""
+
+    def __call__(self, item: Item) -> Item:
+        study = PreparedStudy.load(item["prepared"].path)
+        lesion = False if study.lesion is None else study.lesion > 0
+        label = np.where(study.inside, lesion, np.int8(PADDING))
+        return {**item, "study": study, "label": torch.from_numpy(label)[None]}
+
+
+class NormaliseSequencesd(Transform):
+    """Make `image`: T2W and HBV z-scored over the scanned voxels, ADC scaled to 0-1, and padding 0."""
+
+    def __call__(self, item: Item) -> Item:
+        study: PreparedStudy = item["study"]
+        image = np.zeros((len(SEQUENCES), *study.inside.shape), dtype=np.float32)
+        for channel, name in zip(image, SEQUENCES, strict=True):
+            signal = study.signal[name][study.inside]
+            if name == "adc":
+                channel[study.inside] = signal.clip(0, ADC_CEILING) / ADC_CEILING
+            else:
+                channel[study.inside] = (signal - signal.mean()) / (signal.std() or 1)
+        return {**item, "image": torch.from_numpy(image)}
+
+
+class RandFieldd(Randomizable, Transform):
+    """Keep `image` and `label` alone, cut to one of the fields that inference would use."""
+
+    def __init__(self, field: Sequence[int]) -> None:
+        self.field = field
+
+    def __call__(self, item: Item) -> Item:
+        fields = field_slices(item["image"].shape[1:], self.field)
+        box = (slice(None), *fields[self.R.randint(len(fields))])
+        return {key: item[key][box] for key in ("image", "label")}
+
+
+class RandModalityDropoutd(Randomizable, Transform):
+    """Zero each sequence with probability `prob`, drawing again if that would leave none."""
+
+    def __init__(self, prob: float) -> None:
+        if not 0 <= prob < 1:
+            raise ValueError(f"modality dropout must be at least 0 and below 1, not {prob}")
+        self.prob = prob
+
+    def __call__(self, item: Item) -> Item:
+        kept = np.zeros(len(SEQUENCES), dtype=bool)
+        while not kept.any():
+            kept = self.R.random(len(SEQUENCES)) >= self.prob
+        return {**item, "image": item["image"] * torch.from_numpy(kept).view(-1, 1, 1, 1)}
+
+
+def one_study(batch: Sequence[Item]) -> Item:
+    """Collate a batch of one, leaving the study and its case as they are."""
+    (item,) = batch
+    return {**item, "image": item["image"][None], "label": item["label"][None]}
