@@ -11,6 +11,8 @@ from analysis.masks import Region, components, numbered
 
 MIN_VOLUME_MM3 = 7.5
 """Ten voxels of 0.5 x 0.5 x 3 mm."""
+OUTLINE_THRESHOLD = 0.5
+"""The probability at which regions are outlined, for Dice and for false positives."""
 
 
 def min_voxels(voxel_mm3: float, min_volume_mm3: float = MIN_VOLUME_MM3) -> int:

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import special
 
 from analysis.contrast import contrasts, ring
-from analysis.decision import MIN_VOLUME_MM3, false_positives, min_voxels
+from analysis.decision import MIN_VOLUME_MM3, OUTLINE_THRESHOLD, false_positives, min_voxels
 from analysis.errors import InputError
 from analysis.masks import Region
 from analysis.prepared import SEQUENCES, PreparedStudy
@@ -17,7 +17,6 @@ from analysis.regions import lesions, mirrored, random_control
 from analysis.run import Run
 from analysis.suppression import cosine_similarity, unmatched
 
-FALSE_POSITIVE_THRESHOLD = 0.5
 FALSE_POSITIVE_KINDS = {"model": "false_positive", "bare": "bare_false_positive"}
 _COLUMNS = {
     "region": "str",
@@ -38,7 +37,7 @@ _COLUMNS = {
 def region_threshold(run: Run, threshold: float | None = None) -> float:
     """0.5 by default, or the run's own threshold if that is lower, so that no finding goes unexamined."""
     if threshold is None:
-        return min(FALSE_POSITIVE_THRESHOLD, run.threshold)
+        return run.outline_threshold
     if not 0 < threshold < 1:
         raise InputError(f"the threshold must be a probability between 0 and 1, not {threshold}")
     if threshold < (lowest := run.header.get("lowest_threshold", 0)):
@@ -67,7 +66,7 @@ def run_regions(run: Run, threshold: float | None = None) -> pd.DataFrame:
 def study_regions(
     study: PreparedStudy,
     logits: np.ndarray,
-    threshold: float = FALSE_POSITIVE_THRESHOLD,
+    threshold: float = OUTLINE_THRESHOLD,
     *,
     min_volume_mm3: float = MIN_VOLUME_MM3,
     seed: int = 0,

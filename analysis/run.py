@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from nibabel.filebasedimages import ImageFileError
 
+from analysis.decision import OUTLINE_THRESHOLD
 from analysis.errors import InputError
 from analysis.files import read_table
 from analysis.prepared import PreparedStudy
@@ -45,6 +46,11 @@ class Run:
     def threshold(self) -> float:
         """The probability above which a region flags its case."""
         return self.header["threshold"]
+
+    @property
+    def outline_threshold(self) -> float:
+        """Where regions are outlined. A high case threshold would leave only their cores."""
+        return min(OUTLINE_THRESHOLD, self.threshold)
 
     @property
     def models(self) -> dict[str, str]:

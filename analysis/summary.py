@@ -67,7 +67,7 @@ def score_maps(run: Run) -> MapResults:
             probability = run.probability(case_id, model)
             results.matches[model].append(picai.match_lesions(probability, lesion))
             if lesion.any():
-                found = probability > np.float64(run.threshold)
+                found = probability > np.float64(run.outline_threshold)
                 results.dice[model].append(
                     float(dice(*map(np.count_nonzero, (found[lesion], found, lesion))))
                 )
@@ -88,6 +88,7 @@ def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
     processed, labels = run.cases["status"] == "ok", run.scored["label"]
     return {
         "threshold": run.threshold,
+        "dice_threshold": run.outline_threshold,
         "extraction": picai.EXTRACTION,
         "phantom": run.phantom,
         "demo_weights": run.header["demo_weights"],

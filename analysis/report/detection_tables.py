@@ -55,8 +55,8 @@ def performance(series: Series) -> Table:
         for metric, name in METRIC_NAMES.items()
     ]
     caption = (
-        "Sensitivity, specificity and Dice are taken at the run's threshold. The PI-CAI rows are "
-        f"picai_eval's, with {series.runs[0].summary['extraction']} extraction."
+        "Sensitivity and specificity are taken at the run's threshold, and Dice at 0.5 or the run's if "
+        f"lower. The PI-CAI rows are picai_eval's, with {series.runs[0].summary['extraction']} extraction."
     )
     return Table("performance", "Performance", caption + _seeds_note(series), rows)
 

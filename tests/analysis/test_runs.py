@@ -214,7 +214,7 @@ def test_the_summary_equals_picai_eval_on_the_written_maps(folder):
     )
     unseen = replace(make_study(), scan_lesion_voxels=beyond_the_field)
     cases.append((CaseInfo("far", "far", 1), unseen, logit_map(), logit_map()))
-    summary = summarise_run(write_run(folder, cases))
+    summary = summarise_run(write_run(folder, cases, threshold=0.9))
 
     truths = [study.scan_lesion() for _, study, *_ in cases]
     for model, prefix in {"model": "", "bare": "bare_"}.items():
