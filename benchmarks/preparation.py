@@ -68,7 +68,7 @@ def by_picai_prep(case: Case, interpolator: int) -> None:
 
 
 def by_simpleitk(case: Case, field: Grid) -> None:
-    """The least that the job can be: read, and resample once onto a field that is given. Nothing is checked."""
+    """The least that the job can be: read, and resample once onto a given field. Nothing is checked."""
     for name, image in read(case).items():
         field.resample(image, nearest=name not in SEQUENCES)
 

@@ -44,7 +44,7 @@ class PreparedCase:
 
     @property
     def warnings(self) -> list[str]:
-        """The notes that say that part of the gland or of a lesion was lost."""
+        """The notes that say that a mask looks wrong, or that part of it was lost."""
         return [note.removeprefix(WARNING) for note in self.notes if note.startswith(WARNING)]
 
 

@@ -117,7 +117,8 @@ def _id_problems(cases: Sequence[Case]) -> list[str]:
     for ids in by_folder.values():
         if len(ids) > 1:
             spellings = " and ".join(map(repr, dict.fromkeys(ids)))
-            problems.append(f"case id {spellings} is repeated; ids must differ in more than letter case")
+            hint = "; ids must differ in more than letter case" if len(set(ids)) > 1 else ""
+            problems.append(f"case id {spellings} is repeated{hint}")
     return problems
 
 

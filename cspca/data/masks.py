@@ -11,9 +11,10 @@ from cspca.data.geometry import box_around, resampled, sub_grid, trimmed
 from cspca.data.volume import Volume
 
 WARNING = "warning: "
-"""What a note starts with when part of the gland or of a lesion did not reach the prepared study."""
+"""What a note starts with when a mask looks wrong, or part of it did not reach the prepared study."""
 _GLAND_ML = (3, 500)
 _SPECK_SHARE = 0.1
+_LEAST_BOX_FILL = 1 / 3
 _WHOLE_NUMBER_TOLERANCE = 1e-3
 _TOUCHING = np.ones((3, 3, 3))
 
@@ -54,6 +55,14 @@ def as_gland(volume: Volume) -> Volume:
     if stray := millilitres[~kept].sum():
         notes = (*notes, f"{stray:.2g} mL of stray specks left out")
     return trimmed(replace(mask, array=kept[pieces], notes=notes)) or mask
+
+
+def shape_warnings(gland: Volume) -> list[str]:
+    """A ball fills 52% of its box. A segmentation that leaks into the bladder or rectum fills far less."""
+    fill = gland.array.mean()
+    if fill >= _LEAST_BOX_FILL:
+        return []
+    return [f"{WARNING}the gland mask is not shaped like a prostate: it fills only {fill:.0%} of its box"]
 
 
 def voxels_on_scan(lesion: Volume, scan: Grid) -> np.ndarray:

@@ -121,7 +121,13 @@ def prepare_images(
         lesion=lesion,
         scan_lesion_voxels=lesion_voxels,
         phantom=t2w.description.startswith(PHANTOM_MARK),
-        notes=(*images.notes, *signal_notes, *coverage_notes, *lesion_notes),
+        notes=(
+            *images.notes,
+            *signal_notes,
+            *masks.shape_warnings(images.gland),
+            *coverage_notes,
+            *lesion_notes,
+        ),
     )
 
 

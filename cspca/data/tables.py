@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,8 +17,7 @@ from cspca.data.sources import Source
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 50
 _NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-"}
-_TRUTH = {"1": 1, "yes": 1, "y": 1, "true": 1, "0": 0, "no": 0, "n": 0, "false": 0}
-_ZERO_DECIMALS = re.compile(r"[.,]00?$")
+_TRUTH = {"yes": 1, "y": 1, "true": 1, "no": 0, "n": 0, "false": 0}
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,25 @@ class Row:
     def whole_number(self, column: str, highest: int) -> int | None:
         if not (cell := self.value(column)):
             return None
-        digits = _ZERO_DECIMALS.sub("", cell)
-        if not re.fullmatch(r"\d{1,9}", digits) or int(digits) > highest:
+        number = _number(cell)
+        if not (number.is_integer() and 0 <= number <= highest):
             raise InputError(f"{self.where}: {column} is {cell!r}; use a whole number from 0 to {highest}")
-        return int(digits)
+        return int(number)
 
     def truth(self, column: str) -> int | None:
         if not (cell := self.value(column)):
             return None
-        word = _ZERO_DECIMALS.sub("", cell.lower())
-        if word not in _TRUTH:
+        number = _TRUTH.get(cell.lower(), _number(cell))
+        if number not in (0, 1):
             raise InputError(f"{self.where}: {column} is {cell!r}; use 0/1, yes/no or true/false")
-        return _TRUTH[word]
+        return int(number)
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan
 
 
 def read_text(path: Path) -> str:

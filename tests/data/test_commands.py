@@ -1,6 +1,8 @@
 """`cspca index` and `cspca check`, as they are typed."""
 
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -96,6 +98,24 @@ def test_check_reports_every_problem_at_once(tmp_path, capsys):
         "ok",
         "failed",
     ]
+
+
+def test_a_bundle_ends_on_our_own_message(tmp_path, pytestconfig):
+    (tmp_path / "manifest.csv").write_text("case_id,t2w,hbv,adc\na,t,h,a\na,t,h,a\n")
+    config = pytestconfig.rootpath / "bundles/backbone_a2/configs/train.json"
+    command = [
+        sys.executable,
+        "-m",
+        "monai.bundle",
+        "run",
+        "--config_file",
+        config,
+        "--dataset_dir",
+        tmp_path,
+    ]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode != 0
+    assert finished.stderr.splitlines()[-1].endswith("manifest.csv: case id 'a' is repeated")
 
 
 def test_check_lists_a_cancer_without_a_mask(tmp_path, capsys):

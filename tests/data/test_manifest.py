@@ -78,7 +78,7 @@ VARIANTS = {
     "quotes": "".join('"' + line.replace(",", '", "') + '"\n' for line in CLEAN.splitlines()),
     "yes and no": CLEAN.replace(",1,3,", ",Yes,3,").replace(",0,,", ",NO,,"),
     "true and false": CLEAN.replace(",1,3,", ",TRUE,3,").replace(",0,,", ",false,,"),
-    "numbers from pandas": CLEAN.replace(",1,3,0,", ",1.0,3.0,0.0,"),
+    "numbers from pandas": CLEAN.replace(",1,3,0,", ",1.0,3.0,0.0e+00,"),
     "missing values from R": CLEAN.replace(",,0,,", ",NA,0,NA,"),
 }
 

@@ -94,8 +94,9 @@ def test_all_27_cancers_stay_positive_and_no_lesion_is_lost_in_silence(results):
 
 
 def test_the_faulty_gland_is_reported(results):
-    (warning,) = results[FAULTY_GLAND].warnings
-    assert "is lost: it lies outside the field" in warning
+    shape, loss = results[FAULTY_GLAND].warnings
+    assert "is not shaped like a prostate" in shape
+    assert "is lost: it lies outside the field" in loss
 
 
 def test_negatives_are_told_apart_across_the_whole_marksheet(tmp_path, real_data):
