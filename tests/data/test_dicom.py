@@ -128,6 +128,7 @@ def test_a_shuffled_heap_among_other_files_gives_the_same_study(
     tmp_path, files, slices, prostatex_case, prostatex_study, in_zip
 ):
     report = changed(slices(ADC)[:1], SOPClassUID="1.2.840.10008.5.1.4.1.1.88.11", SeriesInstanceUID="1.2")[0]
+    report.file_meta.MediaStorageSOPClassUID = report.SOPClassUID
     del report.PixelData, report.Rows
     heap = save(tmp_path / "heap", [report]).path
     contents = [content for series in files.values() for content in series] + [
@@ -308,7 +309,7 @@ def test_slices_that_form_no_grid_are_refused(tmp_path, slices, shift_mm, cause)
         read_volume(save(tmp_path, datasets), "adc")
 
 
-@pytest.mark.parametrize("kept", [300, 700, 1500, 3000, 10_000, -2])
+@pytest.mark.parametrize("kept", [140, 300, 457, 700, 1500, 3000, 10_000, -2])
 def test_a_truncated_last_slice_is_named(tmp_path, slices, kept):
     source = save(tmp_path, slices(ADC))
     (tmp_path / "018").write_bytes((tmp_path / "018").read_bytes()[:kept])

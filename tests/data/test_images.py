@@ -1,5 +1,6 @@
 import gzip
 import tracemalloc
+import zlib
 
 import nibabel as nib
 import numpy as np
@@ -70,6 +71,14 @@ def test_nifti_scaling_byte_order_and_units_are_applied(tmp_path):
     nifti.header.set_slope_inter(0.5, 7)
     nib.save(nifti, tmp_path / "scaled.nii")
     assert_is_the_image(read_image(tmp_path / "scaled.nii"), stored * 0.5 + 7)
+
+
+def test_a_compressed_big_endian_mha_is_read(tmp_path):
+    voxels = zlib.compress(np.arange(24, dtype=">i2").tobytes())
+    header = "NDims = 3\nDimSize = 4 3 2\nElementType = MET_SHORT\nBinaryDataByteOrderMSB = True\n"
+    header += f"CompressedData = True\nCompressedDataSize = {len(voxels)}\nElementDataFile = LOCAL\n"
+    (tmp_path / "a.mha").write_bytes(header.encode() + voxels)
+    assert sitk.GetArrayFromImage(read_image(tmp_path / "a.mha")).ravel().tolist() == list(range(24))
 
 
 def test_an_affine_rounded_to_three_decimals_is_mended(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,13 +10,16 @@ import pytest
 import SimpleITK as sitk
 
 from analysis.errors import InputError
+from analysis.grid import Grid
 from analysis.prepared import PreparedStudy
 from cspca.cli import main
 from cspca.data.cohort import prepare_cohort
 from cspca.data.dataset import load_dataset
-from cspca.data.preparation import Preparation
+from cspca.data.preparation import Preparation, prepare_study
+from cspca.data.sources import Source
 from tests.data.builders import centroid
 
+HALF_A_SLICE_MM = 1.5
 FAULTY_GLAND = "11050_1001070"
 
 
@@ -85,12 +89,23 @@ def test_all_27_cancers_stay_positive_and_no_lesion_is_lost_in_silence(results):
         assert np.linalg.norm(study.scan_grid.to_lps(on_scan.mean(axis=0)) - shapes.GetCentroid(1)) < 0.5
         if not result.warnings:
             assert (
-                np.linalg.norm(centroid(study.lesion, study.grid) - shapes.GetCentroid(1)) < 1.5
-            )  # Half a slice.
+                np.linalg.norm(centroid(study.lesion, study.grid) - shapes.GetCentroid(1)) < HALF_A_SLICE_MM
+            )
             kept_mm3 = np.count_nonzero(study.lesion) * study.grid.voxel_mm3
             assert kept_mm3 == pytest.approx(shapes.GetPhysicalSize(1), rel=0.3)
     warned = {case_id for case_id, result in results.items() if result.warnings}
     assert warned == {"10110_1000110", "10482_1000490", FAULTY_GLAND}
+
+
+@pytest.mark.parametrize("case_id", ["10338_1000344", "11137_1001160", "11377_1001400"])
+def test_a_mask_on_the_diffusion_grid_keeps_its_place(results, case_id):
+    case = results[case_id].case
+    original = Source(case.lesion.path.parent.with_name("original") / case.lesion.path.name)
+    study = prepare_study(replace(case, lesion=original), Preparation())
+    drawn = sitk.ReadImage(original.path)
+    assert drawn.GetSize() != study.scan_grid.size
+    expected = centroid(sitk.GetArrayFromImage(drawn), Grid.of(drawn))
+    assert np.linalg.norm(centroid(study.lesion, study.grid) - expected) < HALF_A_SLICE_MM
 
 
 def test_the_faulty_gland_is_reported(results):

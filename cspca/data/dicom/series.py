@@ -83,7 +83,9 @@ def _mr_header(container: Container, name: str) -> Dataset | None:
         container.check_size(name)
         stream.seek(0)
         header = pydicom.dcmread(stream, stop_before_pixels=True, force=True)
-    kind = header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
+    if not header and start[128:] == b"DICM":
+        raise ValueError("it ends within its header")
+    kind = header.file_meta.get("MediaStorageSOPClassUID") or header.get("SOPClassUID")
     return header if kind in _MR_IMAGES else None
 
 
