@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 import torch
@@ -32,6 +32,8 @@ class Provenance:
     versions: dict[str, str]
     sha256: str
     backbone_sha256: str
+    extras: dict[str, Any] = field(default_factory=dict)
+    """What one feature stores under its own key, such as "shift" or "calibration"."""
 
     def to_tensor(self) -> Tensor:
         text = json.dumps(asdict(self), allow_nan=False).encode().ljust(PROVENANCE_BYTES, b"\0")

@@ -3,7 +3,8 @@
 import hashlib
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor
 from analysis.errors import InputError
 from analysis.files import written_whole
 from cspca.data.preparation import Preparation
-from cspca.networks import Network
+from cspca.networks import DEFAULT_BACKBONE, Network
 from cspca.provenance import Provenance, weights_digest
 from cspca.training_record import TrainingRecord
 
@@ -49,7 +50,9 @@ class Weights:
         """The stored provenance, once the tensors have been shown to be the ones that it describes."""
         stored = self.state.get("provenance")
         if stored is None or not stored.any():
-            raise InputError(f"{self.path}: these weights are untrained or partial (they carry no provenance)")
+            raise InputError(
+                f"{self.path}: these weights are untrained or partial (they carry no provenance)"
+            )
         try:
             provenance = Provenance.from_tensor(stored)
         except (ValueError, TypeError, KeyError) as error:
@@ -78,7 +81,7 @@ class Weights:
         except RuntimeError as error:
             raise InputError(
                 f"{self.path}: these are {provenance.bundle} weights on a {provenance.backbone} backbone, "
-                "which is not the network that this config builds"
+                f"which is not the network that this config builds. Try --backbone {provenance.backbone}"
             ) from error
         return network
 
@@ -89,9 +92,13 @@ class Weights:
         try:
             replaceable = Weights(self.bundle_root, self.path).provenance.demo
         except InputError as error:
-            raise InputError(f"{error}. The demo does not replace what it cannot identify. {advice}") from error
+            raise InputError(
+                f"{error}. The demo does not replace what it cannot identify. {advice}"
+            ) from error
         if not replaceable:
-            raise InputError(f"{self.path} was trained on real scans, and the demo never replaces it. {advice}")
+            raise InputError(
+                f"{self.path} was trained on real scans, and the demo never replaces it. {advice}"
+            )
 
     def save(self, state: Mapping[str, Tensor], provenance: Provenance, record: TrainingRecord) -> None:
         self.refuse_demo_over_real(provenance.demo)
@@ -116,3 +123,13 @@ class Weights:
 
     def _record_path(self, provenance: Provenance) -> Path:
         return self.models_dir / "records" / f"{provenance.sha256}.json"
+
+
+def architecture(name: str | None, candidates: Sequence[Weights]) -> str:
+    """The backbone that was named; else that of the first weights that exist; else the default."""
+    if name is not None:
+        return name
+    for weights in candidates:
+        with suppress(InputError):  # Whatever needs these weights will say what is wrong with them.
+            return weights.provenance.backbone
+    return DEFAULT_BACKBONE

@@ -5,7 +5,9 @@ from cspca.data.phantom import SITES, write_phantoms
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="where to write the studies and manifest.csv")
+    parser.add_argument(
+        "folder", type=Path, metavar="DIR", help="where to write the studies and manifest.csv"
+    )
     parser.add_argument("--n", type=int, default=60, help="number of studies (default: 60)")
     parser.add_argument("--seed", type=int, default=0, help="another seed gives other patients (default: 0)")
     parser.add_argument("--site", choices=SITES, default="a", help="site b has shifted signal (default: a)")

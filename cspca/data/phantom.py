@@ -92,14 +92,18 @@ def _grids(rng: np.random.Generator) -> tuple[Grid, Grid, Grid]:
 
     def centred(width_mm: float, pixel_mm: float) -> Grid:
         count = round(width_mm / pixel_mm)
-        grid = Grid((count, count, 20), (pixel_mm, pixel_mm, slice_mm), (0, 0, 0), tuple(tilt.as_matrix().flat))
+        grid = Grid(
+            (count, count, 20), (pixel_mm, pixel_mm, slice_mm), (0, 0, 0), tuple(tilt.as_matrix().flat)
+        )
         return replace(grid, origin=tuple(centre - grid.to_lps((np.array(grid.shape) - 1) / 2)))
 
     return centred(92, 1.0), centred(84, float(rng.choice([0.5, 0.6, 0.7]))), centred(90, 2.0)
 
 
 def _bias_field(rng: np.random.Generator, canvas: Grid) -> np.ndarray:
-    ramps = [np.linspace(-1, 1, count, dtype=np.float32) * float(rng.normal(0, 0.12)) for count in canvas.shape]
+    ramps = [
+        np.linspace(-1, 1, count, dtype=np.float32) * float(rng.normal(0, 0.12)) for count in canvas.shape
+    ]
     return np.exp(sum(np.ix_(*ramps)))
 
 

@@ -5,12 +5,21 @@ from cspca.networks.base import Backbone, Features, Network
 from cspca.networks.nnunet import MigfNnUNet
 from cspca.networks.refinement import RefinedNetwork
 
-__all__ = ["BACKBONES", "Backbone", "Features", "Network", "RefinedNetwork", "build_backbone"]
+__all__ = [
+    "BACKBONES",
+    "DEFAULT_BACKBONE",
+    "Backbone",
+    "Features",
+    "Network",
+    "RefinedNetwork",
+    "build_backbone",
+]
 
+DEFAULT_BACKBONE = "migf_nnunet"
 BACKBONES = {"migf_nnunet": MigfNnUNet}
 
 
-def build_backbone(name: str = "migf_nnunet") -> Backbone:
+def build_backbone(name: str = DEFAULT_BACKBONE) -> Backbone:
     """An untrained backbone."""
     if name not in BACKBONES:
         raise InputError(f"there is no backbone {name!r}; choose from {', '.join(BACKBONES)}")

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 PROVENANCE_BYTES = 32768
+GLAND_FINDER = "gland_finder."
+"""Names the tensors of a separate small network that travels in the same file."""
 
 
 class Network(nn.Module):
@@ -19,9 +21,12 @@ class Network(nn.Module):
         # Zero-padded JSON. The size is fixed because monai.bundle.load skips tensors of another shape.
         self.register_buffer("provenance", torch.zeros(PROVENANCE_BYTES, dtype=torch.uint8))
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        own = {name: tensor for name, tensor in state_dict.items() if GLAND_FINDER not in name}
         # MONAI Label asks for strict=False, and would then run with random layers.
-        return super().load_state_dict(state_dict, strict=True, assign=assign)
+        return super().load_state_dict(own, strict=True, assign=assign)
 
 
 class Features(NamedTuple):
@@ -37,6 +42,7 @@ class Backbone(Network):
     """Takes (batch, 3, slices, rows, columns) in the order T2W, HBV, ADC."""
 
     feature_channels: tuple[int, int, int]
+    trains_with_modality_dropout = False
 
     def features(self, image: Tensor) -> Features:
         raise NotImplementedError

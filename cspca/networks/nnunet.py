@@ -56,10 +56,13 @@ class UpBlock(nn.Module):
 
 class MigfNnUNet(Backbone):
     feature_channels = WIDTHS[:3]
+    trains_with_modality_dropout = True
 
     def __init__(self) -> None:
         super().__init__()
-        self.encoder = nn.ModuleList(GatedBranches(width, isolated=width == WIDTHS[0]) for width in WIDTHS[:3])
+        self.encoder = nn.ModuleList(
+            GatedBranches(width, isolated=width == WIDTHS[0]) for width in WIDTHS[:3]
+        )
         self.down = nn.ModuleList(nn.Conv3d(fine, coarse, 2, stride=2) for fine, coarse in pairwise(WIDTHS))
         self.bottom = ConvBlock(WIDTHS[3], WIDTHS[3])
         self.decoder = nn.ModuleList(UpBlock(width) for width in WIDTHS[:3])

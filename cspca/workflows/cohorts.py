@@ -73,7 +73,9 @@ class TrainingCohort:
 
     def _usable(self, split: str) -> list[PreparedCase]:
         studies = sorted(self.studies, key=lambda study: study.case.case_id)
-        return [each for each in studies if self.splits[each.case.case_id] == split and not self._why_unused(each)]
+        return [
+            each for each in studies if self.splits[each.case.case_id] == split and not self._why_unused(each)
+        ]
 
     def _why_unused(self, study: PreparedCase) -> str:
         if study.path is None:
@@ -132,7 +134,9 @@ class RunCohort:
         self.fold = None if fold is None else whole_number("fold", fold)
         if self.fold is not None:
             # Folds that the manifest does not state are stratified, which takes every study's label.
-            labels = {} if states_folds(cases) else _labels(prepare_cohort(cases, weights.preparation, cache_dir))
+            labels = (
+                {} if states_folds(cases) else _labels(prepare_cohort(cases, weights.preparation, cache_dir))
+            )
             patients = held_out_patients(cases, labels, self.fold)
             cases = [case for case in cases if case.patient_id in patients]
             if not cases:

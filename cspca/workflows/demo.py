@@ -20,19 +20,18 @@ DEMO_SEED = 2606
 def dataset_or_demo(dataset_dir: Any, cache_dir: Path) -> Path:
     if dataset_dir is not None:
         return path("dataset_dir", dataset_dir)
-    logger.info("No --dataset_dir was given, so this uses the built-in phantom cohort. Nothing here is clinical.")
+    logger.info(
+        "No --dataset_dir was given, so this uses the built-in phantom cohort. Nothing here is clinical."
+    )
     folder = cache_dir / f"phantoms-v{PHANTOM_VERSION}-{DEMO_STUDIES}-{DEMO_SEED}"
     if not (folder / "manifest.csv").exists():
         write_phantoms(folder, DEMO_STUDIES, DEMO_SEED)
     return folder
 
 
-def backbone_for_head(
-    bundle: str, file: str | None, dataset_dir: Any, output_dir: Path, **demo_settings: Any
-) -> Weights:
-    """The backbone bundle's weights. Only the demo trains them when they are missing."""
-    weights = Weights(path("backbone_bundle", bundle), file)
-    if dataset_dir is None and file is None and not weights.path.exists():
+def backbone_for_head(weights: Weights, dataset_dir: Any, output_dir: Path, **demo_settings: Any) -> Weights:
+    """Returns `weights`. Only the demo trains a backbone when there is none."""
+    if dataset_dir is None and weights.path.parent == weights.models_dir and not weights.path.exists():
         logger.info("There is no backbone yet, so a demo backbone is trained first.")
         workflow = ConfigWorkflow(
             str(weights.bundle_root / "configs" / "train.json"),

@@ -30,7 +30,9 @@ class FeatureCache:
 
     def __call__(self, backbone: Backbone, image: Tensor) -> Features:
         samples = [self._stored_or_computed(backbone, sample) for sample in image.split(1)]
-        logits, *decoder = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*samples, strict=True))
+        logits, *decoder = (
+            parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*samples, strict=True)
+        )
         dtype = _working_dtype(image)
         return Features(logits.to(image.device), *(each.to(image.device, dtype) for each in decoder))
 

@@ -138,7 +138,9 @@ class Resume:
         try:
             state = torch.load(self.path, map_location="cpu", weights_only=True)
         except Exception as error:  # A damaged pickle can raise almost anything.
-            raise InputError(f"{self.path}: this checkpoint is damaged; move it away to start again") from error
+            raise InputError(
+                f"{self.path}: this checkpoint is damaged; move it away to start again"
+            ) from error
         for name, part in self.parts.items():
             part.load_state_dict(state[name])
         engine.state.epoch = state["epoch"]

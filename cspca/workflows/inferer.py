@@ -49,7 +49,9 @@ class FieldInferer(Inferer):
         self.network_arguments = network_arguments
 
     def __call__(self, inputs: Tensor, network: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        mixed = self.precision == "bfloat16" or (self.precision == "auto" and has_fast_bfloat16(inputs.device))
+        mixed = self.precision == "bfloat16" or (
+            self.precision == "auto" and has_fast_bfloat16(inputs.device)
+        )
 
         def predict(field: Tensor) -> Tensor:
             with torch.autocast(field.device.type, torch.bfloat16, enabled=mixed):

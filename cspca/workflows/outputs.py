@@ -35,12 +35,14 @@ class RunFolder:
         cohort: RunCohort,
         threshold: float | None,
         settings: dict[str, Any],
+        scenario: str = "ideal",
     ) -> None:
         self.kind = kind
         self.output_dir = output_dir
         self.weights = weights
         self.cohort = cohort
         self.settings = settings
+        self.scenario = scenario
         stored = weights.provenance.threshold
         self.threshold = stored if threshold is None else number_between("threshold", threshold, 0, 1)
 
@@ -58,7 +60,7 @@ class RunFolder:
                 "backbone": provenance.backbone,
                 "seed": provenance.seed,
                 "fold": self.cohort.fold,
-                "scenario": "ideal",
+                "scenario": self.scenario,
                 "settings": self.settings,
                 "weights": {"model": provenance.sha256, "backbone": provenance.backbone_sha256},
                 "provenance": asdict(provenance),
@@ -84,7 +86,9 @@ class RunFolder:
             logger.info("%s", format_summary(summarise_run(self.output_dir)))
         flagged = sum(row.get("flagged", 0) for row in self.writer.rows)
         note = " by demo weights, which is no clinical result" if self.weights.provenance.demo else ""
-        logger.info("%d of %d studies flagged%s. Wrote %s.", flagged, len(self.writer.rows), note, self.output_dir)
+        logger.info(
+            "%d of %d studies flagged%s. Wrote %s.", flagged, len(self.writer.rows), note, self.output_dir
+        )
         raise_if_failed(len(self.writer.failures), self.output_dir / "cases.csv")
 
 

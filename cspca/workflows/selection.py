@@ -1,6 +1,5 @@
 """Scoring the tune set, and keeping the epoch that does best on it."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,9 @@ from monai.engines import SupervisedEvaluator
 from scipy import special
 
 from analysis import metrics
-from analysis.decision import critical_threshold, min_voxels, threshold_for_sensitivity
+from analysis.decision import critical_threshold, min_voxels
 from cspca.workflows.inferer import log_odds
 from cspca.workflows.settings import number_between
-
-logger = logging.getLogger(__name__)
-
-_LARGEST_LOGIT = 30
-"""Beyond this a probability can no longer be told from 1."""
 
 
 def study_log_odds(engine: Engine) -> np.ndarray:
@@ -31,7 +25,7 @@ class ScoreTuneSet:
     """An evaluator's handler. It leaves metrics at `threshold` in the state, beside each case's score."""
 
     def __init__(self, threshold: float, min_volume_mm3: float) -> None:
-        self.threshold_logit = special.logit(threshold)
+        self.threshold_logit = special.logit(number_between("threshold", threshold, 0, 1))
         self.min_volume_mm3 = min_volume_mm3
         self.rows: list[dict[str, float]] = []
 
@@ -53,12 +47,13 @@ class ScoreTuneSet:
     def _summarise(self, engine: Any) -> None:
         table = pd.DataFrame(self.rows)
         flagged, cancer = table["score"] > self.threshold_logit, table["label"] == 1
-        engine.state.metrics = {  # NaN where the tune set lacks the class.
+        found = {  # NaN where the tune set lacks the class.
             "dice": float(table["dice"].mean()),
             "auroc": metrics.auroc(table["score"], cancer) if cancer.nunique() == 2 else np.nan,
             "sensitivity": float(flagged[cancer].mean()),
             "specificity": float((~flagged)[~cancer].mean()),
         }
+        engine.state.metrics = found | {"detection": float(pd.Series(found)[["dice", "auroc"]].mean())}
         engine.state.metric_details["scores"] = table.drop(columns="dice").to_dict("list")
 
 
@@ -68,22 +63,21 @@ class Selection:
     def __init__(self, evaluator: SupervisedEvaluator) -> None:
         self.evaluator = evaluator
         self.history: dict[int, dict[str, float]] = {}
-        self.epoch: int | None = None
+        self.epoch = 0
         self.scores: dict[str, list[float]] = {}
         self.parameters: dict[str, torch.Tensor] = {}
 
     def consider(self, epoch: int) -> None:
         self.evaluator.run()
         self.history[epoch] = self.evaluator.state.metrics
-        if self.epoch is None or self.is_better(self.history[epoch], self.history[self.epoch]):
+        if not self.parameters or self.is_better(self.history[epoch], self.history[self.epoch]):
             self.epoch, self.scores = epoch, self.evaluator.state.metric_details["scores"]
             named = self.evaluator.network.named_parameters()
-            self.parameters = {name: each.detach().cpu().clone() for name, each in named if each.requires_grad}
+            self.parameters = {
+                name: each.detach().cpu().clone() for name, each in named if each.requires_grad
+            }
 
     def is_better(self, candidate: dict[str, float], best: dict[str, float]) -> bool:
-        raise NotImplementedError
-
-    def threshold(self) -> float:
         raise NotImplementedError
 
     def verdict(self) -> str:
@@ -96,50 +90,34 @@ class Selection:
         vars(self).update(state)
 
 
-class BestDice(Selection):
-    """The backbone's rule. Its threshold is then set for `target_sensitivity` on the tune set."""
-
-    def __init__(self, evaluator: SupervisedEvaluator, target_sensitivity: float) -> None:
-        super().__init__(evaluator)
-        self.target_sensitivity = number_between("target_sensitivity", target_sensitivity, 0, 1)
+class BestDetection(Selection):
+    """The backbone's rule: the best mean of case AUROC and Dice. Dice alone never sees a negative case."""
 
     def is_better(self, candidate: dict[str, float], best: dict[str, float]) -> bool:
-        # The later epoch wins a tie, and also when no tune lesion defines Dice.
-        return not candidate["dice"] < best["dice"]
-
-    def threshold(self) -> float:
-        if not any(self.scores["label"]):
-            return 0.5
-        logit = threshold_for_sensitivity(self.scores["score"], self.scores["label"], self.target_sensitivity)
-        return float(special.expit(np.clip(logit, -_LARGEST_LOGIT, _LARGEST_LOGIT)))
+        # The later epoch wins a tie, and also when the tune set defines neither metric.
+        return not candidate["detection"] < best["detection"]
 
     def verdict(self) -> str:
-        assert self.epoch is not None
-        if not any(self.scores["label"]):
-            return f"The tune set has no cancer, so the last epoch ({self.epoch}) and threshold 0.5 are kept."
-        return (
-            f"Kept epoch {self.epoch} (tune Dice {self.history[self.epoch]['dice']:.3f}). Threshold "
-            f"{self.threshold():.6g} reaches a tune sensitivity of at least {self.target_sensitivity}."
-        )
+        kept = self.history[self.epoch]
+        if np.isnan(kept["detection"]):
+            return f"The tune set has no cancer to choose by, so the last epoch ({self.epoch}) is kept."
+        shown = (f"{name} {kept[name]:.3f}" for name in ("auroc", "dice") if not np.isnan(kept[name]))
+        return f"Kept epoch {self.epoch}. On the tune set, which chose it: {', '.join(shown)}."
 
 
 class MostSpecific(Selection):
-    """The head's rule, at the backbone's `threshold`. Epoch 0, the untrained head, is the backbone itself."""
+    """The head's rule. Epoch 0, the untrained head, is the backbone itself."""
 
-    def __init__(self, evaluator: SupervisedEvaluator, threshold: float, sensitivity_loss: float) -> None:
+    def __init__(self, evaluator: SupervisedEvaluator, sensitivity_loss: float) -> None:
         super().__init__(evaluator)
-        self._threshold = threshold
         self.sensitivity_loss = sensitivity_loss
 
     def is_better(self, candidate: dict[str, float], best: dict[str, float]) -> bool:
         lost = round(self.history[0]["sensitivity"] - candidate["sensitivity"], 9)
         return lost <= self.sensitivity_loss and candidate["specificity"] > best["specificity"]
 
-    def threshold(self) -> float:
-        return self._threshold
-
     def verdict(self) -> str:
-        if not self.epoch:
+        if self.epoch == 0:
             return (
                 "The untrained head is kept: no epoch was shown to raise specificity on the tune set while "
                 "holding sensitivity. This bundle gives exactly the backbone's output."

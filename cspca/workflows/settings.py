@@ -8,6 +8,7 @@ from typing import Any
 from monai.utils import set_determinism
 
 from analysis.errors import InputError
+from cspca.networks import Backbone
 
 
 def choose_recipe(
@@ -23,6 +24,11 @@ def choose_recipe(
         whole_number(key, chosen[key], at_least=1)
     number_between("learning_rate", chosen["learning_rate"], 0, math.inf)
     return SimpleNamespace(recipe=name, **chosen)
+
+
+def modality_dropout(backbone: Backbone, prob: float) -> float:
+    """The recipe's dropout for a backbone that is built for it, and none for the others."""
+    return prob if backbone.trains_with_modality_dropout else 0.0
 
 
 def seed_everything(seed: Any) -> None:

@@ -44,7 +44,9 @@ class Training:
         selection: Selection,
         settings: SimpleNamespace,
         seed: int,
+        threshold: float,
         min_volume_mm3: float,
+        modality_dropout: float,
         backbone: Weights | None = None,
     ) -> None:
         self.bundle = bundle
@@ -55,7 +57,9 @@ class Training:
         self.selection = selection
         self.settings = settings
         self.seed = seed
+        self.threshold = threshold
         self.min_volume_mm3 = min_volume_mm3
+        self.modality_dropout = modality_dropout
         self.backbone = backbone
         self.demo = cohort.phantom or (backbone is not None and backbone.provenance.demo)
         self.checkpoint = output_dir / f"checkpoint-{self._fingerprint()}.pth"
@@ -78,13 +82,18 @@ class Training:
         self.checkpoint.unlink(missing_ok=True)
         logger.info("%s%s", "On phantoms: " if self.cohort.phantom else "", verdict)
         logger.info("Wrote %s. The logs are in %s.", self.destination.path, self.output_dir)
-        raise_if_failed(sum(each.path is None for each in self.cohort.studies), self.output_dir / "splits.csv")
+        raise_if_failed(
+            sum(each.path is None for each in self.cohort.studies), self.output_dir / "splits.csv"
+        )
 
     def _fingerprint(self) -> str:
         """Only a run with the same config, studies and backbone may resume a checkpoint."""
         config = {key: value for key, value in running_config().items() if key not in _NO_EFFECT_ON_RESULT}
         cohort = self.cohort
-        studies = [[(each.path and each.path.name, each.label) for each in part] for part in (cohort.train, cohort.tune)]
+        studies = [
+            [(each.path and each.path.name, each.label) for each in part]
+            for part in (cohort.train, cohort.tune)
+        ]
         described = [config, studies, self.backbone and self.backbone.provenance.sha256]
         return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
@@ -109,10 +118,10 @@ class Training:
             backbone=self.architecture,
             channels=list(SEQUENCES),
             preparation=asdict(self.cohort.preparation),
-            threshold=self.selection.threshold(),
+            threshold=self.threshold,
             min_volume_mm3=self.min_volume_mm3,
             demo=self.demo,
-            modality_dropout=base.modality_dropout if base else self.settings.modality_dropout,
+            modality_dropout=self.modality_dropout,
             seed=self.seed,
             fold=self.cohort.fold,
             training={

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from monai.transforms import Randomizable, Transform
 
+from analysis.errors import InputError
 from analysis.prepared import SEQUENCES, PreparedStudy
 from cspca.workflows.inferer import field_slices
 
 Item = Mapping[Hashable, Any]
 ADC_CEILING = 3000
+SCENARIOS = ("ideal", *(f"{fault}_{name}" for fault in ("missing", "artifact") for name in SEQUENCES))
 PADDING = -1
 """The label of voxels outside the scan, which no loss sees."""
 
@@ -27,12 +29,14 @@ class LoadStudyd(Transform):
 
 
 class NormaliseSequencesd(Transform):
-    """Make `image`: T2W and HBV z-scored over the scanned voxels, ADC scaled to 0-1, and padding 0."""
+    """Make `image`: T2W and HBV z-scored over the scanned voxels, ADC scaled to 0-1, padding and gaps 0."""
 
     def __call__(self, item: Item) -> Item:
         study: PreparedStudy = item["study"]
         image = np.zeros((len(SEQUENCES), *study.inside.shape), dtype=np.float32)
         for channel, name in zip(image, SEQUENCES, strict=True):
+            if name not in study.signal:
+                continue
             signal = study.signal[name][study.inside]
             if name == "adc":
                 channel[study.inside] = signal.clip(0, ADC_CEILING) / ADC_CEILING
@@ -66,6 +70,29 @@ class RandModalityDropoutd(Randomizable, Transform):
         while not kept.any():
             kept = self.R.random(len(SEQUENCES)) >= self.prob
         return {**item, "image": item["image"] * torch.from_numpy(kept).view(-1, 1, 1, 1)}
+
+
+class Scenariod(Transform):
+    """Spoil one sequence of `image` as the named scenario says, the same way for a case under any model."""
+
+    def __init__(self, name: str, noise_sd: float) -> None:
+        if name not in SCENARIOS:
+            raise InputError(f"--scenario must be one of {', '.join(SCENARIOS)}, not {name!r}")
+        self.fault, _, self.sequence = name.partition("_")
+        self.noise_sd = noise_sd
+
+    def __call__(self, item: Item) -> Item:
+        if self.fault == "ideal":
+            return item
+        image = item["image"].clone()
+        channel = image[SEQUENCES.index(self.sequence)]
+        if self.fault == "missing":
+            channel.zero_()
+        elif self.sequence in item["study"].signal:
+            rng = np.random.default_rng(list(f"{self.sequence} {item['prepared'].case.case_id}".encode()))
+            noise = self.noise_sd * rng.standard_normal(channel.shape, dtype=np.float32)
+            channel += torch.from_numpy(noise * item["study"].inside)
+        return {**item, "image": image}
 
 
 def one_study(batch: Sequence[Item]) -> Item:
