@@ -2,8 +2,10 @@
 
 from analysis.errors import InputError
 from cspca.networks.base import Backbone, Features, Network
-from cspca.networks.nnunet import MigfNnUNet
+from cspca.networks.mamba import Mamba, MigfMamba
+from cspca.networks.nnunet import MigfNnUNet, NnUNet
 from cspca.networks.refinement import RefinedNetwork
+from cspca.networks.unet import MonaiUNet
 
 __all__ = [
     "BACKBONES",
@@ -16,7 +18,13 @@ __all__ = [
 ]
 
 DEFAULT_BACKBONE = "migf_nnunet"
-BACKBONES = {"migf_nnunet": MigfNnUNet}
+BACKBONES: dict[str, type[Backbone]] = {
+    "migf_nnunet": MigfNnUNet,
+    "nnunet": NnUNet,
+    "unet": MonaiUNet,
+    "mamba": Mamba,
+    "migf_mamba": MigfMamba,
+}
 
 
 def build_backbone(name: str = DEFAULT_BACKBONE) -> Backbone:

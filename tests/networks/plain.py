@@ -50,3 +50,11 @@ def refined(net, x):
     return logits + conv(
         head.output, F.instance_norm(hidden, weight=head.norm.weight, bias=head.norm.bias).relu()
     )
+
+
+def recurrence(signal, step, rate, write, read):
+    state, outputs = 0, []
+    for u, dt, b, c in zip(*(each.unbind(1) for each in (signal, step, write, read)), strict=True):
+        state = (dt[:, None] * rate).exp() * state + (dt * u)[:, None] * b[:, :, None]
+        outputs.append((state * c[:, :, None]).sum(1))
+    return torch.stack(outputs, dim=1)

@@ -1,0 +1,40 @@
+"""The gated fusion of three branches that both MIGF backbones use."""
+
+from collections.abc import Iterable
+from itertools import cycle
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cspca.networks.layers import pointwise
+
+
+class GatedBranches(nn.Module):
+    """Three branches, weighted against each other, then gated voxel by voxel.
+
+    With `isolated`, each branch sees one sequence only; otherwise all see the whole input.
+    """
+
+    def __init__(
+        self, branches: Iterable[nn.Module], width: int, *, isolated: bool, shared_scorer: bool = False
+    ) -> None:
+        super().__init__()
+        self.isolated = isolated
+        self.branches = nn.ModuleList(branches)
+        scorers, hidden = (1, width // 2) if shared_scorer else (3, width // 4)
+        self.scorers = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, hidden), nn.SiLU(), nn.Linear(hidden, 1)) for _ in range(scorers)
+        )
+        self.gate_hidden = nn.Conv3d(width, width, 1)
+        self.gate = nn.Conv3d(width, width, 1)
+        self.mix = nn.Conv3d(width, width, 1)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        views = inputs.split(1, dim=1) if self.isolated else [inputs] * 3
+        branches = [branch(view) for branch, view in zip(self.branches, views, strict=True)]
+        scores = [scorer(each.mean((2, 3, 4))) for each, scorer in zip(branches, cycle(self.scorers))]
+        shares = torch.stack(scores).softmax(0).to(branches[0].dtype)[..., None, None, None]
+        fused = (branches[0] * shares[0]).addcmul_(branches[1], shares[1]).addcmul_(branches[2], shares[2])
+        gate = pointwise(F.silu(pointwise(fused, self.gate_hidden)), self.gate).sigmoid()
+        return pointwise(fused * gate, self.mix)
