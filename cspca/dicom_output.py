@@ -1,0 +1,234 @@
+"""A study's detections as a DICOM segmentation and a measurement report on its T2W series."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydicom
+from pydicom import Dataset
+from pydicom.sr.codedict import codes
+from pydicom.sr.coding import Code
+from pydicom.uid import generate_uid
+
+from analysis.errors import InputError
+from analysis.files import written_whole
+from analysis.masks import CORNERS_TOUCH, Region, components, numbered
+from analysis.run_writer import DEMO_MARK
+from cspca.data.dicom.choice import choose
+from cspca.data.dicom.containers import opened
+from cspca.data.dicom.series import Series, list_series
+from cspca.data.images import read_volume
+from cspca.data.manifest import Case
+from cspca.data.sources import Source, image_stem
+from cspca.data.volume import Volume
+from cspca.provenance import Provenance
+
+_RESEARCH_MARK = "cspca detections: research use, not a medical device"
+_FINDING_COUNT = Code("FINDINGS", "99CSPCA", "Number of findings")
+_SEGMENTATION_SERIES, _REPORT_SERIES = 9001, 9002
+# The standard lets these be empty, and anonymisers drop them.
+_MAY_BE_EMPTY = (
+    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),
+    *("AccessionNumber", "StudyID", "StudyDate", "StudyTime"),
+)
+
+
+@dataclass(frozen=True)
+class _Segment:
+    label: str
+    probability: float
+    volume_mm3: float
+    uid: str
+
+
+def require_highdicom() -> Any:
+    try:
+        import highdicom
+    except ImportError as error:
+        raise InputError("DICOM output needs highdicom. Install it with: pip install highdicom") from error
+    return highdicom
+
+
+def write_dicom(case: Case, case_dir: Path, provenance: Provenance) -> bool:
+    """Add `segmentation.dcm` and `report.dcm` to a case's results. False if its T2W is not DICOM."""
+    if case.t2w is None or (image_stem(case.t2w.path) and not case.t2w.path.is_dir()):
+        return False
+    require_highdicom()
+    series = choose(list_series(case.t2w.path), case.t2w, "t2w")
+    detection = read_volume(Source(case_dir / "detection.nii.gz"))
+    findings = json.loads((case_dir / "findings.json").read_bytes())["findings"]
+    segments, labels = _segments(detection, findings)
+    sources, slices = _sources(series, detection)
+    try:
+        with warnings.catch_warnings():
+            # highdicom would print the name of each patient who has only one.
+            warnings.filterwarnings("ignore", ".*intended person name")
+            segmentation = _segmentation(sources, labels[slices], segments, provenance)
+            report = _report(sources, segmentation, segments, provenance)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{case.t2w}: DICOM output cannot refer to {series} ({error})") from error
+    with (
+        written_whole(case_dir / "report.dcm") as second,
+        written_whole(case_dir / "segmentation.dcm") as first,
+    ):
+        segmentation.save_as(first)
+        report.save_as(second)
+    return True
+
+
+def _segments(detection: Volume, findings: Sequence[dict[str, Any]]) -> tuple[list[_Segment], np.ndarray]:
+    """The findings on the scan's grid, where one may be in pieces, and a map that numbers them."""
+    owners = np.zeros(detection.array.shape, dtype=np.uint16)
+    for piece in components(detection.array > 0, structure=CORNERS_TOUCH):
+        owners[piece.box][piece.mask] = _owner(piece, detection, findings)
+    regions = {number: Region.of(owners == number) for number in np.unique(owners[owners > 0]).tolist()}
+    segments = [
+        _Segment(
+            label=f"Finding {number}",
+            probability=findings[number - 1]["probability"],
+            volume_mm3=region.size * detection.grid.voxel_mm3,
+            uid=generate_uid(None),
+        )
+        for number, region in regions.items()
+    ]
+    return segments, numbered(list(regions.values()), owners.shape).astype(np.uint16)
+
+
+def _owner(piece: Region, detection: Volume, findings: Sequence[dict[str, Any]]) -> int:
+    """The finding, counted from 1, whose probability fills the piece; the nearest if several saturate."""
+    probability = piece.values(detection.array).max()
+    centre = detection.grid.to_lps(piece.indices.mean(axis=0))
+    misfits = [
+        (abs(each["probability"] - probability) > 1e-6, np.linalg.norm(centre - each["centroid_lps_mm"]))
+        for each in findings
+    ]
+    return misfits.index(min(misfits)) + 1
+
+
+def _sources(series: Series, detection: Volume) -> tuple[list[Dataset], np.ndarray]:
+    """The series' headers, and the slice of `detection` at which each of their frames lies."""
+    positions = detection.grid.to_indices([frame.position for frame in series.frames])
+    slices = positions[:, 0].round().astype(int)
+    if (len(slices), *series.frames[0].shape) != detection.grid.shape or not np.array_equal(
+        np.sort(slices), np.arange(len(slices))
+    ):
+        raise InputError(f"{detection.name}: does not lie on the slices of {series.container}, {series}")
+    headers = []
+    with opened(series.container) as container:
+        for name in dict.fromkeys(frame.file for frame in series.frames):
+            with container.open(name) as stream:
+                header = pydicom.dcmread(stream, stop_before_pixels=True, force=True)
+            header.decode()
+            header.SpecificCharacterSet = "ISO_IR 192"
+            header.update({keyword: "" for keyword in _MAY_BE_EMPTY if keyword not in header})
+            headers.append(header)
+    return headers, slices
+
+
+def _segmentation(
+    sources: list[Dataset], labels: np.ndarray, segments: list[_Segment], provenance: Provenance
+) -> Dataset:
+    hd = require_highdicom()
+    algorithm = hd.AlgorithmIdentificationSequence(
+        name=_algorithm(provenance),
+        family=codes.DCM.ArtificialIntelligence,
+        version=version("cspca"),
+        parameters={"weights": provenance.sha256},
+    )
+    # A SEG needs one segment, so a study with no findings gets an empty one.
+    names = [(each.label, each.uid) for each in segments] or [("No findings", generate_uid(None))]
+    descriptions = [
+        hd.seg.SegmentDescription(
+            segment_number=number,
+            segment_label=f"DEMO {label}" if provenance.demo else label,
+            segmented_property_category=codes.SCT.MorphologicallyAbnormalStructure,
+            segmented_property_type=codes.SCT.Lesion,
+            algorithm_type="AUTOMATIC",
+            algorithm_identification=algorithm,
+            tracking_uid=uid,
+            tracking_id=label,
+            anatomic_regions=[codes.SCT.Prostate],
+        )
+        for number, (label, uid) in enumerate(names, start=1)
+    ]
+    segmentation = hd.seg.Segmentation(
+        source_images=sources,
+        pixel_array=labels,
+        segmentation_type="BINARY",
+        segment_descriptions=descriptions,
+        device_serial_number=provenance.sha256,
+        content_label="CSPCA_DEMO" if provenance.demo else "CSPCA",
+        omit_empty_frames=bool(segments),
+        **_new_series(_SEGMENTATION_SERIES, provenance),
+    )
+    segmentation.ContentQualification = "RESEARCH"
+    return segmentation
+
+
+def _report(
+    sources: list[Dataset], segmentation: Dataset, segments: list[_Segment], provenance: Provenance
+) -> Dataset:
+    sr = require_highdicom().sr
+    device = sr.DeviceObserverIdentifyingAttributes(
+        uid=generate_uid(entropy_srcs=[provenance.sha256]), name=_algorithm(provenance)
+    )
+    count = sr.MeasurementsAndQualitativeEvaluations(
+        tracking_identifier=sr.TrackingIdentifier(generate_uid(None), _mark(provenance)),
+        measurements=[sr.Measurement(_FINDING_COUNT, len(segments), codes.UCUM.NoUnits)],
+    )
+    groups = [_measurements(segmentation, number, each) for number, each in enumerate(segments, start=1)]
+    content = sr.MeasurementReport(
+        observation_context=sr.ObservationContext(
+            observer_device_context=sr.ObserverContext(codes.DCM.Device, device)
+        ),
+        procedure_reported=codes.DCM.MultiparametricMRIOfProstate,
+        imaging_measurements=[count, *groups],
+    )
+    return sr.Comprehensive3DSR(
+        evidence=[*sources, segmentation],
+        content=content,
+        is_complete=True,
+        **_new_series(_REPORT_SERIES, provenance),
+    )
+
+
+def _measurements(segmentation: Dataset, number: int, segment: _Segment) -> Any:
+    sr = require_highdicom().sr
+    return sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
+        tracking_identifier=sr.TrackingIdentifier(segment.uid, segment.label),
+        referenced_segment=sr.ReferencedSegment.from_segmentation(segmentation, number),
+        finding_type=codes.SCT.Lesion,
+        finding_sites=[sr.FindingSite(codes.SCT.Prostate)],
+        measurements=[
+            sr.Measurement(codes.SCT.Volume, round(segment.volume_mm3, 2), codes.UCUM.CubicMillimeter),
+            sr.Measurement(
+                codes.DCM.CertaintyOfFinding, round(100 * segment.probability, 4), codes.UCUM.Percent
+            ),
+        ],
+    )
+
+
+def _new_series(number: int, provenance: Provenance) -> dict[str, Any]:
+    return {
+        "series_instance_uid": generate_uid(None),
+        "series_number": number,
+        "series_description": _mark(provenance),
+        "sop_instance_uid": generate_uid(None),
+        "instance_number": 1,
+        "manufacturer": "cspca",
+        "manufacturer_model_name": provenance.bundle,
+        "software_versions": version("cspca"),
+    }
+
+
+def _algorithm(provenance: Provenance) -> str:
+    return f"cspca {provenance.bundle}"
+
+
+def _mark(provenance: Provenance) -> str:
+    return DEMO_MARK if provenance.demo else _RESEARCH_MARK

@@ -1,0 +1,193 @@
+"""ProstateX-0000's real lesion, written as DICOM and read back with pydicom alone."""
+
+import io
+import json
+import random
+import sys
+import zipfile
+from dataclasses import replace
+
+import highdicom as hd
+import nibabel as nib
+import numpy as np
+import pydicom
+import pytest
+from scipy import ndimage
+
+from analysis.errors import InputError
+from analysis.run_writer import DEMO_MARK, CaseInfo, RunWriter
+from cspca.data.manifest import Case
+from cspca.data.preparation import Preparation, prepare_study
+from cspca.data.sources import Source
+from cspca.dicom_output import write_dicom
+from cspca.provenance import Provenance
+from tests.data.test_dicom import changed, item, save
+
+REAL = Provenance(
+    **dict.fromkeys(("preparation", "training", "versions"), {}),  # noqa: RUF024
+    **dict.fromkeys(("seed", "fold", "modality_dropout"), 0),
+    bundle="p2a_refine",
+    backbone="migf_nnunet",
+    channels=[],
+    threshold=0.5,
+    min_volume_mm3=7.5,
+    demo=False,
+    sha256="a" * 64,
+    backbone_sha256="b" * 64,
+)
+
+
+@pytest.fixture(scope="module")
+def case(real_data):
+    folder = real_data / "prostatex"
+    masks = [Source(folder / f"ProstateX-0000_{name}.nii.gz") for name in ("gland", "lesion")]
+    return Case("px", *[Source(folder / "ProstateX-0000.zip")] * 3, *masks)
+
+
+@pytest.fixture(scope="module")
+def study(case):
+    return prepare_study(case, Preparation())
+
+
+@pytest.fixture
+def t2w(case):
+    with zipfile.ZipFile(case.t2w.path) as archive:
+        names = [name for name in archive.namelist() if name.split("/")[2].startswith("4.")]
+        return [pydicom.dcmread(io.BytesIO(archive.read(name))) for name in names]
+
+
+def results(folder, study, lesion=3.0, cube=1.0):
+    """The lesion, and a cube of 2 x 6 x 6 voxels away from it, at these log-odds."""
+    logits = np.where(study.lesion > 0, lesion, -9.0)
+    logits[18:20, 30:36, 80:86] = cube
+    writer = RunWriter(folder / "run", folder, threshold=0.5, description={})
+    writer.add(CaseInfo("px", "px", 1), study, "", logits)
+    return folder / "run/px"
+
+
+def as_enhanced(slices):
+    merged = pydicom.Dataset(slices[0].copy())
+    merged.file_meta, merged.preamble = slices[0].file_meta, bytes(128)
+    merged.SOPClassUID = merged.file_meta.MediaStorageSOPClassUID = pydicom.uid.EnhancedMRImageStorage
+    merged.NumberOfFrames = len(slices)
+    merged.SharedFunctionalGroupsSequence = item(
+        PixelMeasuresSequence=item(PixelSpacing=merged.PixelSpacing, SliceThickness=3),
+        PlaneOrientationSequence=item(ImageOrientationPatient=merged.ImageOrientationPatient),
+    )
+    merged.PerFrameFunctionalGroupsSequence = [
+        item(PlanePositionSequence=item(ImagePositionPatient=each.ImagePositionPatient))[0] for each in slices
+    ]
+    merged.PixelData = b"".join(each.PixelData for each in slices)
+    for keyword in ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing"):
+        delattr(merged, keyword)
+    return merged
+
+
+def points_by_segment(segmentation):
+    """The LPS position of every marked pixel, by the standard's own equation (PS3.3 C.7.6.2.1.1)."""
+    shared = segmentation.SharedFunctionalGroupsSequence[0]
+    along_row, down_column = np.reshape(shared.PlaneOrientationSequence[0].ImageOrientationPatient, (2, 3))
+    row_mm, column_mm = shared.PixelMeasuresSequence[0].PixelSpacing
+    frames = segmentation.pixel_array.reshape(-1, segmentation.Rows, segmentation.Columns)
+    points = {}
+    for frame, groups in zip(frames, segmentation.PerFrameFunctionalGroupsSequence, strict=True):
+        offsets = np.argwhere(frame) @ np.array([row_mm * down_column, column_mm * along_row])
+        number = groups.SegmentIdentificationSequence[0].ReferencedSegmentNumber
+        points.setdefault(number, []).extend(offsets + groups.PlanePositionSequence[0].ImagePositionPatient)
+    return {number: np.array(each) for number, each in points.items()}
+
+
+def assert_matches_nifti(case_dir):
+    nifti = nib.load(case_dir / "detection.nii.gz")
+    points = np.vstack(list(points_by_segment(pydicom.dcmread(case_dir / "segmentation.dcm")).values()))
+    indices = nib.affines.apply_affine(np.linalg.inv(nifti.affine), points * (-1, -1, 1))
+    assert np.abs((indices - indices.round()) * nifti.header.get_zooms()).max() < 0.01
+    assert sorted(indices.round().tolist()) == np.argwhere(nifti.get_fdata()).tolist()
+
+
+def measurements(case_dir):
+    """Each group's values by name, under its tracking identifier."""
+    report = hd.sr.srread(case_dir / "report.dcm").content
+    groups = report.get_image_measurement_groups() + report.get_volumetric_roi_measurement_groups()
+    return {
+        group.tracking_identifier: {each.name.meaning: each.value for each in group.get_measurements()}
+        for group in groups
+    }
+
+
+def test_the_segmentation_lies_where_the_nifti_does_and_the_report_measures_it(tmp_path, case, study, t2w):
+    case_dir = results(tmp_path, study)
+    assert write_dicom(case, case_dir, REAL)
+    assert_matches_nifti(case_dir)
+    segmentation, report = (pydicom.dcmread(case_dir / name) for name in ("segmentation.dcm", "report.dcm"))
+    np.testing.assert_allclose(points_by_segment(segmentation)[1].mean(axis=0), (28.0, 33.2, -38.4), atol=0.1)
+    count, lesion, cube = measurements(case_dir).values()
+    assert count == {"Number of findings": 2}
+    assert lesion == pytest.approx({"Volume": 414 * 0.75, "Certainty of Finding": 95.2574})
+    assert cube == pytest.approx({"Volume": 72 * 0.75, "Certainty of Finding": 73.1059})
+
+    assert segmentation.ReferencedSeriesSequence[0].SeriesInstanceUID == t2w[0].SeriesInstanceUID
+    assert segmentation.FrameOfReferenceUID == t2w[0].FrameOfReferenceUID
+    evidence = report.CurrentRequestedProcedureEvidenceSequence[0].ReferencedSeriesSequence
+    assert {each.SeriesInstanceUID for each in evidence} == {
+        t2w[0].SeriesInstanceUID,
+        segmentation.SeriesInstanceUID,
+    }
+    for output in (segmentation, report):
+        assert (output.PatientID, output.StudyInstanceUID) == (t2w[0].PatientID, t2w[0].StudyInstanceUID)
+        assert "DEMO" not in str(output)
+
+
+def test_shuffled_anonymised_files_get_each_frame_on_its_own_slice(tmp_path, case, study, t2w):
+    for each in changed(t2w, SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Jörg"):
+        del each.PatientBirthDate, each.AccessionNumber, each.StudyID
+    source = save(tmp_path / "t2w", random.Random(0).sample(t2w, len(t2w)))
+    write_dicom(replace(case, t2w=source), case_dir := results(tmp_path, study), REAL)
+    assert_matches_nifti(case_dir)
+    segmentation = pydicom.dcmread(case_dir / "segmentation.dcm")
+    positions = {each.SOPInstanceUID: each.ImagePositionPatient for each in t2w}
+    for frame in segmentation.PerFrameFunctionalGroupsSequence:
+        uid = frame.DerivationImageSequence[0].SourceImageSequence[0].ReferencedSOPInstanceUID
+        np.testing.assert_allclose(frame.PlanePositionSequence[0].ImagePositionPatient, positions[uid])
+    assert segmentation.PatientName == pydicom.dcmread(case_dir / "report.dcm").PatientName == "Müller^Jörg"
+
+
+def test_an_enhanced_file_with_shuffled_frames(tmp_path, case, study, t2w):
+    source = save(tmp_path / "t2w", [as_enhanced(random.Random(0).sample(t2w, len(t2w)))])
+    write_dicom(replace(case, t2w=source), case_dir := results(tmp_path, study), REAL)
+    assert_matches_nifti(case_dir)
+
+
+def test_saturated_findings_stay_apart(tmp_path, case, study):
+    write_dicom(case, case_dir := results(tmp_path, study, lesion=30, cube=40), REAL)
+    findings = json.loads((case_dir / "findings.json").read_text())["findings"]
+    points = points_by_segment(pydicom.dcmread(case_dir / "segmentation.dcm"))
+    assert ndimage.label(nib.load(case_dir / "detection.nii.gz").get_fdata() == 1)[1] == len(points) == 2
+    for number, finding in enumerate(findings, start=1):
+        np.testing.assert_allclose(points[number].mean(axis=0), finding["centroid_lps_mm"], atol=0.02)
+
+
+def test_no_findings_give_valid_output_which_demo_weights_mark(tmp_path, case, study):
+    write_dicom(case, case_dir := results(tmp_path, study, lesion=-9, cube=-9), replace(REAL, demo=True))
+    segmentation = hd.seg.segread(case_dir / "segmentation.dcm")
+    assert segmentation.pixel_array.shape == (19, 384, 384)
+    assert not segmentation.pixel_array.any()
+    assert segmentation.SegmentSequence[0].SegmentLabel == "DEMO No findings"
+    assert measurements(case_dir) == {DEMO_MARK: {"Number of findings": 0}}
+    report = pydicom.dcmread(case_dir / "report.dcm")
+    assert segmentation.SeriesDescription == report.SeriesDescription == DEMO_MARK
+
+
+def test_a_series_with_no_frame_of_reference_is_refused(tmp_path, case, study, t2w):
+    for each in t2w:
+        del each.FrameOfReferenceUID
+    with pytest.raises(InputError, match="cannot refer to series 4"):
+        write_dicom(replace(case, t2w=save(tmp_path / "t2w", t2w)), results(tmp_path, study), REAL)
+    assert not list(tmp_path.rglob("*.dcm"))
+
+
+def test_only_dicom_input_needs_highdicom(tmp_path, case, monkeypatch):
+    monkeypatch.setitem(sys.modules, "highdicom", None)
+    assert not write_dicom(replace(case, t2w=case.gland), tmp_path, REAL)
+    with pytest.raises(InputError, match="pip install highdicom"):
+        write_dicom(case, tmp_path, REAL)
