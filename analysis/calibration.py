@@ -1,16 +1,73 @@
-"""Temperature and Platt scaling of case scores, the baselines that a refinement head has to beat."""
+"""Calibrating case scores: a threshold with a guaranteed sensitivity, and temperature and Platt scaling."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 from analysis.errors import UndefinedError
 from analysis.metrics import of_class
 
 _SLOPES = (0.01, 10.0)
 """Temperatures from 100 to 0.1. A positive slope keeps the order of the cases."""
+
+
+def cancers_needed(sensitivity: float, confidence: float) -> int:
+    """The fewest cancers for which flagging all of them shows `sensitivity` with `confidence`."""
+    for name, value in (("sensitivity", sensitivity), ("confidence", confidence)):
+        if not 0 < value < 1:
+            raise UndefinedError(f"the {name} must be above 0 and below 1, not {value}")
+    return max(1, math.ceil(round(math.log1p(-confidence) / math.log(sensitivity), 9)))
+
+
+def sensitivity_threshold(positive_scores: ArrayLike, sensitivity: float, confidence: float) -> float:
+    """The highest of the scores at or above which, with `confidence`, `sensitivity` of new cancers will lie.
+
+    Give one score per patient. This is the one-sided tolerance limit from order statistics: the k-th lowest
+    of n scores is too high only if fewer than k fell among the lowest `1 - sensitivity` of all cancers, a
+    binomial event. It holds for any distribution, and ties only make it safer.
+    """
+    scores = np.sort(np.asarray(positive_scores, dtype=float), axis=None)
+    if np.isnan(scores).any():
+        raise UndefinedError("every cancer needs a score, and some are NaN")
+    if len(scores) < (needed := cancers_needed(sensitivity, confidence)):
+        raise UndefinedError(
+            f"a sensitivity of {sensitivity} at a confidence of {confidence} needs at least {needed} "
+            f"patients with cancer, and there are {len(scores)}"
+        )
+    holds = stats.binom.sf(np.arange(1, len(scores)), len(scores), 1 - sensitivity) >= confidence
+    return float(scores[holds.sum()])
+
+
+def probability_flagging(score: float) -> float:
+    """The probability threshold whose logit is exceeded by the float32 scores at or above `score`.
+
+    Above a score of about 23, probabilities are coarser than scores, so some just below are flagged too.
+    """
+    below = float(np.nextafter(np.float32(score), np.float32(-np.inf)))
+    probability = float(special.expit((score + below) / 2))
+    while probability and special.logit(probability) >= score:
+        probability = math.nextafter(probability, 0)
+    return probability
+
+
+def patient_scores(cases: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """One score for each patient with cancer, and for each without: that of their worst-judged study."""
+    cancers = cases[cases["label"] == 1].groupby("patient_id")["score"].min()
+    others = cases[(cases["label"] == 0) & ~cases["patient_id"].isin(cancers.index)]
+    return cancers.to_numpy(), others.groupby("patient_id")["score"].max().to_numpy()
+
+
+def exact_share(hits: ArrayLike, confidence: float) -> dict[str, float] | None:
+    """The share of true values with its two-sided Clopper-Pearson interval; `None` if there are no values."""
+    hits = np.asarray(hits, dtype=bool)
+    if not hits.size:
+        return None
+    low, high = stats.binomtest(int(hits.sum()), hits.size).proportion_ci(confidence)
+    return {"value": float(hits.mean()), "low": float(low), "high": float(high)}
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,11 @@ COMMANDS = {
     "index": "write a manifest for PI-CAI, Prostate158, nnU-Net raw or DICOM",
     "check": "report every problem in a dataset",
     "import-maps": "turn another detector's probability maps into a run folder",
+    "stack": "write one 4D NIfTI per study, for MONAI Label",
+    "label": "set up and start a MONAI Label server",
+    "export": "pack a trained bundle, or its head alone, for another site",
+    "attach": "verify an export and install its weights",
+    "calibrate": "set a bundle's threshold from a site's labelled run",
 }
 
 
@@ -38,3 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+
+
+if __name__ == "__main__":  # An unpacked export has no `cspca` script.
+    sys.exit(main())

@@ -1,0 +1,48 @@
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from analysis.run import Run
+from cspca.handoff.bundle import find_bundle
+from cspca.handoff.calibrate import calibrate
+from cspca.weights import Weights
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="RUN", help="the bundle's run on labelled local studies")
+    parser.add_argument(
+        "--bundle", type=Path, required=True, help="the folder of the bundle that made the run"
+    )
+    parser.add_argument("--sensitivity", type=float, default=0.9, help="the least wanted (default: 0.9)")
+    parser.add_argument("--confidence", type=float, default=0.95, help="that it is reached (default: 0.95)")
+
+
+def run(arguments: Namespace) -> int:
+    weights = Weights(find_bundle(arguments.bundle))
+    before = weights.provenance
+    calibration = calibrate(Run.load(arguments.folder), weights, arguments.sensitivity, arguments.confidence)
+    if before.demo:
+        print("These are demo weights, trained on phantoms. Nothing here is a clinical result.")
+    print(f"Threshold {before.threshold:.6g} -> {calibration['threshold']}, stored in {weights.path}.")
+    print(*_described(calibration), sep="\n")
+    return 0
+
+
+def _described(found: dict[str, Any]) -> Iterator[str]:
+    confidence = f"{100 * found['confidence']:g}%"
+    yield (
+        f"Sensitivity: at least {found['sensitivity']} with {confidence} confidence "
+        f"({found['cancers_flagged']} of {found['cancers']} patients with cancer are flagged)."
+    )
+    if share := found["specificity"]:
+        yield (
+            f"Expected specificity: {share['value']:.3f} ({confidence} interval {share['low']:.3f} to "
+            f"{share['high']:.3f}), from {found['negatives']} patients without cancer."
+        )
+    else:
+        yield "Expected specificity: unknown, as the run has no patient without cancer."
+    if found["failed_cancers"]:
+        yield f"Failed studies with cancer, counted as missed: {found['failed_cancers']}."
+    if found["left_out"]:
+        yield f"Studies left out, being unlabelled, or failed and without cancer: {found['left_out']}."

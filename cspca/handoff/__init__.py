@@ -1,0 +1,1 @@
+"""Taking trained weights to another site: exporting, attaching and calibrating them."""

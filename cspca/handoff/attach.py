@@ -1,0 +1,86 @@
+"""Installing the weights of an export. Nothing in it is run, and nothing changes until all is checked."""
+
+import io
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from monai.bundle import ConfigParser
+from torch import Tensor
+
+from analysis.errors import InputError
+from cspca.handoff.archive import PROVENANCE, TENSORS, read_archive, weights_member
+from cspca.handoff.bundle import BACKBONE, bundle_name, head_tensors, is_head
+from cspca.networks import Network
+from cspca.provenance import Provenance
+from cspca.training_record import TrainingRecord
+from cspca.weights import Weights
+
+
+def attach(path: Path, folder: Path, backbone: Weights) -> Provenance:
+    """Put a head on the local `backbone`, or an exported backbone in place, as the weights of `folder`."""
+    provenance, state = _received(path)
+    if provenance.bundle != (name := bundle_name(folder)):
+        raise InputError(f"{path}: holds weights for {provenance.bundle!r}, but {folder} is {name}")
+    if is_head(provenance):
+        _check_backbone(path, provenance, backbone)
+        state = head_tensors(state) | {BACKBONE + name: tensor for name, tensor in backbone.state.items()}
+    weights = Weights(
+        folder, path
+    )  # The checks that a bundle's own file gets, with errors that name the zip.
+    weights.state = state | {"provenance": provenance.to_tensor()}
+    weights.load_into(_network(folder, provenance.backbone))
+    inherits = is_head(provenance) and weights.record is None
+    Weights(folder).save(state, provenance, _inherited_record(backbone) if inherits else None)
+    return provenance
+
+
+def _received(path: Path) -> tuple[Provenance, dict[str, Tensor]]:
+    members = read_archive(path)
+    try:
+        provenance = Provenance.from_tensor(Provenance(**json.loads(members[PROVENANCE])).to_tensor())
+        if not (0 <= provenance.threshold < 1 and provenance.min_volume_mm3 >= 0):
+            raise ValueError("its threshold or its least volume is out of range")
+        if whole := members.get(weights_member(provenance.bundle)):
+            stored = torch.load(io.BytesIO(whole), map_location="cpu", weights_only=True)
+            return provenance, {name: tensor.detach() for name, tensor in stored.items()}
+        return provenance, {
+            name.removeprefix(TENSORS).removesuffix(".npy"): torch.from_numpy(np.load(io.BytesIO(content)))
+            for name, content in members.items()
+            if name != PROVENANCE
+        }
+    except Exception as error:  # Foreign bytes can make a reader raise almost anything.
+        raise InputError(f"{path}: does not hold weights that this release can read ({error})") from error
+
+
+def _check_backbone(path: Path, head: Provenance, backbone: Weights) -> None:
+    if not backbone.path.is_file():
+        raise InputError(
+            f"{path}: holds a head, and there is no backbone at {backbone.path} to put it on. Attach an "
+            "export of its backbone first, or name the backbone's folder with --backbone_bundle"
+        )
+    local = backbone.provenance
+    if head.backbone_sha256 != local.sha256:
+        raise InputError(
+            f"{path}: this head was trained on another backbone ({head.backbone_sha256!s:.12}) than "
+            f"{backbone.path} ({local.sha256:.12})"
+        )
+    shared = ("backbone", "channels", "preparation")
+    if any(getattr(head, name) != getattr(local, name) for name in shared) or (local.demo and not head.demo):
+        raise InputError(f"{path}: its provenance contradicts that of its backbone, {backbone.path}")
+
+
+def _network(folder: Path, architecture: str) -> Network:
+    """The network as the local bundle builds it, whatever kind of head that has."""
+    parser = ConfigParser()
+    parser.read_config(folder / "configs/inference.json")
+    parser["backbone"] = architecture
+    return parser.get_parsed_content("network_def")
+
+
+def _inherited_record(backbone: Weights) -> TrainingRecord | None:
+    """The head contains the backbone, so it has seen the same patients. The tune scores are not its own."""
+    record = backbone.record
+    return record and replace(record, tune_scores={"label": [], "score": [], "bare_score": []})

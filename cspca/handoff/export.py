@@ -1,0 +1,121 @@
+"""Packing a bundle. Only files of known names go in, so nothing of a site's own can slip out with them."""
+
+import io
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib.metadata import requires, version
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import analysis
+import cspca
+from analysis.errors import InputError
+from cspca.commands.init import BUNDLES
+from cspca.handoff.archive import PROVENANCE, TENSORS, weights_member, write_archive
+from cspca.handoff.bundle import head_tensors, is_head
+from cspca.weights import BackboneWithin, Weights
+
+_CONFIGS = ("train", "inference", "evaluate", "metadata", "multi_gpu_train")
+_BUNDLE_FILES = (
+    "LICENSE",
+    "docs/README.md",
+    "configs/logging.conf",
+    *(f"configs/{n}.json" for n in _CONFIGS),
+)
+_CODE_SUFFIXES = {".py", ".typed", ".html", ".css", ".json"}
+_LOCAL_PATH = re.compile(
+    r""" "(dataset_dir|\w+_file)" \s*:\s* "[^@$%][^"]*"        # A setting that ships as null.
+    | ["'] (~?/\w | [A-Za-z]:[\\/] | \\{4}\w) [^"'\n]*     # A quoted absolute path.
+    """,
+    re.VERBOSE,
+)
+_INSTRUCTIONS = """\
+# {bundle}
+
+Research software, not a medical device.{demo} `provenance.json` describes the weights.
+
+In this folder, with Python 3.11 or newer:
+
+    pip install -r requirements.txt
+    python -m monai.bundle run --config_file bundles/{bundle}/configs/inference.json --dataset_dir DATASET
+
+`python -m cspca.cli` is the `cspca` command. Before relying on the threshold, evaluate on labelled studies
+from your own site and run `python -m cspca.cli calibrate RUN --bundle bundles/{bundle}`.
+"""
+
+
+def export(folder: Path, out: Path, head_only: bool = False) -> None:
+    if out.exists():
+        raise InputError(f"{out} exists already; choose another name")
+    weights = Weights(folder)
+    described = {PROVENANCE: json.dumps(asdict(weights.provenance), indent=2).encode()}
+    content = _head(weights) if head_only else _bundles(weights) | _models(weights) | _code()
+    write_archive(out, described | content)
+
+
+def _head(weights: Weights) -> dict[str, bytes]:
+    if not is_head(weights.provenance):
+        raise InputError(f"{weights.path}: is a backbone and has no head; export it without --head_only")
+    members = {}
+    for name, tensor in head_tensors(weights.state).items():
+        np.save(stream := io.BytesIO(), tensor.numpy(), allow_pickle=False)
+        members[f"{TENSORS}{name}.npy"] = stream.getvalue()
+    return members
+
+
+def _bundles(weights: Weights) -> dict[str, bytes]:
+    """The other bundles go too, untrained, so that the receiving site can train or attach any head."""
+    provenance = weights.provenance
+    folders = {folder.name: folder for folder in BUNDLES.iterdir()} | {provenance.bundle: weights.bundle_root}
+    demo = " These weights were trained on phantoms." if provenance.demo else ""
+    return {"README.md": _INSTRUCTIONS.format(bundle=provenance.bundle, demo=demo).encode()} | {
+        f"bundles/{bundle}/{name}": _without_local_paths(folder / name)
+        for bundle, folder in folders.items()
+        for name in _BUNDLE_FILES
+        if (folder / name).is_file()
+    }
+
+
+def _without_local_paths(path: Path) -> bytes:
+    content = path.read_bytes()
+    if found := _LOCAL_PATH.search(content.decode(errors="replace")):
+        raise InputError(
+            f"{path}: holds a path of this machine ({found[0]}), and an export never does. "
+            "Take it out, and give it on the command line instead"
+        )
+    return content
+
+
+def _models(weights: Weights) -> dict[str, bytes]:
+    """A head's backbone is also given by itself, which is where training a further head starts."""
+    members = {weights_member(weights.provenance.bundle): _serialised(weights.state)}
+    if is_head(weights.provenance):
+        backbone = BackboneWithin(weights)
+        members[weights_member(backbone.provenance.bundle)] = _serialised(backbone.state)
+    return members
+
+
+def _serialised(state: Mapping[str, Tensor]) -> bytes:
+    torch.save(dict(state), stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def _code() -> dict[str, bytes]:
+    """Both packages, with the metadata from which they read their own version and dependencies."""
+    packages = [Path(package.__path__[0]) for package in (analysis, cspca)]
+    members = {
+        path.relative_to(package.parent).as_posix(): path.read_bytes()
+        for package in packages
+        for path in package.rglob("*")
+        if path.suffix in _CODE_SUFFIXES and not path.is_relative_to(BUNDLES)
+    }
+    needed = [line for line in requires("cspca") or () if "extra ==" not in line]
+    metadata = ["Metadata-Version: 2.1", "Name: cspca", f"Version: {version('cspca')}"]
+    metadata += [f"Requires-Dist: {line}" for line in needed]
+    texts = {"requirements.txt": needed, f"cspca-{version('cspca')}.dist-info/METADATA": metadata}
+    return members | {name: "".join(f"{line}\n" for line in lines).encode() for name, lines in texts.items()}
