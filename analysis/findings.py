@@ -1,5 +1,6 @@
 """Detections as a reader gets them: a list of findings, and a detection map on the scan's own grid."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,24 @@ from scipy import special
 from analysis.grid import Grid
 from analysis.masks import CORNERS_TOUCH, Region, components, numbered
 
+Explain = Callable[[list[Region]], list[dict[str, Any]]]
+"""From all of a study's findings to further fields for each, in the same order."""
 
-def describe_findings(regions: list[Region], logits: np.ndarray, grid: Grid) -> list[dict[str, Any]]:
+
+def describe_findings(
+    regions: list[Region], logits: np.ndarray, grid: Grid, explain: Explain | None = None
+) -> list[dict[str, Any]]:
     """The regions, most probable first."""
+    ranked = sorted(regions, key=lambda region: -region.values(logits).max())
+    further = explain(ranked) if explain else [{} for _ in ranked]
     return [
         {
             "probability": float(special.expit(region.values(logits).max())),
             "volume_mm3": region.size * grid.voxel_mm3,
             "centroid_lps_mm": grid.to_lps(region.indices.mean(axis=0)).round(2).tolist(),
+            **fields,
         }
-        for region in sorted(regions, key=lambda region: -region.values(logits).max())
+        for region, fields in zip(ranked, further, strict=True)
     ]
 
 

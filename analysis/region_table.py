@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -34,6 +34,13 @@ _COLUMNS = {
 }
 
 
+class NamedRegion(NamedTuple):
+    kind: str
+    number: int
+    region: Region
+    shape_of: str = ""
+
+
 def region_threshold(run: Run, threshold: float | None = None) -> float:
     """0.5 by default, or the run's own threshold if that is lower, so that no finding goes unexamined."""
     if threshold is None:
@@ -58,7 +65,7 @@ def run_regions(run: Run, threshold: float | None = None) -> pd.DataFrame:
             continue
         logits = {model: run.logits(str(case_id), model) for model in run.models}
         known = {"case_id": case_id, "patient_id": case["patient_id"], "label": case["label"]}
-        seed = zlib.crc32(str(case_id).encode())
+        seed = case_seed(str(case_id))
         rows += [known | row for row in _rows(study, logits, threshold, run.header["min_volume_mm3"], seed)]
     return _table(rows, {"case_id": "str", "patient_id": "str", "label": "int"} | _COLUMNS)
 
@@ -87,11 +94,45 @@ def false_positives_in(
 ) -> list[Region]:
     """A study's false positives, in the order in which the table numbers them."""
     min_size = min_voxels(study.grid.voxel_mm3, min_volume_mm3)
-    return false_positives(logits, _truth(study), special.logit(threshold), min_size)
+    return false_positives(logits, lesion_voxels(study), special.logit(threshold), min_size)
 
 
-def _truth(study: PreparedStudy) -> np.ndarray:
+def case_seed(case_id: str) -> int:
+    """What places a case's controls."""
+    return zlib.crc32(case_id.encode())
+
+
+def lesion_voxels(study: PreparedStudy) -> np.ndarray:
     return np.zeros(study.grid.shape, dtype=bool) if study.lesion is None else study.lesion > 0
+
+
+def lesions_and_mirrors(study: PreparedStudy) -> Iterator[NamedRegion]:
+    truth = lesion_voxels(study)
+    for number, lesion in enumerate(lesions(truth), start=1):
+        yield NamedRegion("lesion", number, lesion)
+        if mirror := mirrored(lesion, study.gland, truth):
+            yield NamedRegion("benign", number, mirror, shape_of="lesion")
+
+
+def named_regions(
+    study: PreparedStudy, logits: dict[str, np.ndarray], threshold: float, min_volume_mm3: float, seed: int
+) -> list[NamedRegion]:
+    """Lesions and their mirrors, the false positives of each model in `logits`, and controls."""
+    named = list(lesions_and_mirrors(study))
+    for model, each in logits.items():
+        found = enumerate(false_positives_in(study, each, threshold, min_volume_mm3), start=1)
+        named += [NamedRegion(FALSE_POSITIVE_KINDS[model], number, region) for number, region in found]
+    clear = _healthy(study) & (np.maximum.reduce(list(logits.values())) <= special.logit(threshold))
+    rng = np.random.default_rng(seed)
+    return named + [
+        NamedRegion("control", number, control, shape_of=kind)
+        for kind, number, region, _ in named
+        if kind in ("lesion", "false_positive") and (control := random_control(region, clear, rng))
+    ]
+
+
+def _healthy(study: PreparedStudy) -> np.ndarray:
+    return np.logical_and(study.gland, study.inside) & ~lesion_voxels(study)
 
 
 def _table(rows: list[dict[str, Any]], types: dict[str, str]) -> pd.DataFrame:
@@ -101,42 +142,32 @@ def _table(rows: list[dict[str, Any]], types: dict[str, str]) -> pd.DataFrame:
 def _rows(
     study: PreparedStudy, logits: dict[str, np.ndarray], threshold: float, min_volume_mm3: float, seed: int
 ) -> Iterator[dict[str, Any]]:
-    truth = _truth(study)
-    healthy = np.logical_and(study.gland, study.inside) & ~truth
+    named = named_regions(study, logits, threshold, min_volume_mm3, seed)
+    truth, healthy = lesion_voxels(study), _healthy(study)
+    cancer = _measure(study, Region.of(truth), healthy) if truth.any() else {}
+    models = {FALSE_POSITIVE_KINDS[model]: model for model in logits}
+    changes = _changes(named, truth.shape) if "bare" in logits else {}
+    for kind, number, region, shape_of in named:
+        peak = special.expit(float(region.values(logits[models.get(kind, "model")]).max()))
+        row = {"region": kind, "number": number, "shape_of": shape_of, "peak_probability": peak}
+        row |= _measure(study, region, healthy) | changes.get((kind, number), {})
+        if kind in models:
+            vectors = ([each.get(name) for name in study.signal] for each in (row, cancer))
+            row["cosine_to_lesion"] = float(cosine_similarity(*(np.array(v, dtype=float) for v in vectors)))
+        yield row
+
+
+def _changes(named: list[NamedRegion], shape: tuple[int, ...]) -> dict[tuple[str, int], dict[str, int]]:
+    """By kind and number, whether the head created or suppressed each false positive."""
     found = {
-        model: false_positives_in(study, each, threshold, min_volume_mm3) for model, each in logits.items()
+        model: [each.region for each in named if each.kind == kind]
+        for model, kind in FALSE_POSITIVE_KINDS.items()
     }
-    outlined = lesions(truth)
-
-    def row(
-        kind: str, number: int, region: Region, model: str = "model", shape_of: str = ""
-    ) -> dict[str, Any]:
-        peak = special.expit(float(region.values(logits[model]).max()))
-        named = {"region": kind, "number": number, "shape_of": shape_of, "peak_probability": peak}
-        return named | _measure(study, region, healthy)
-
-    for number, lesion in enumerate(outlined, start=1):
-        yield row("lesion", number, lesion)
-        if mirror := mirrored(lesion, study.gland, truth):
-            yield row("benign", number, mirror, shape_of="lesion")
-
-    cancer = _measure(study, Region.of(truth), healthy) if outlined else {}
-    for model, regions in found.items():
-        other, change = ("model", "suppressed") if model == "bare" else ("bare", "created")
-        alone = unmatched(regions, found.get(other, []), truth.shape)
-        for number, region in enumerate(regions, start=1):
-            entry = row(FALSE_POSITIVE_KINDS[model], number, region, model)
-            vectors = ([each.get(name) for name in study.signal] for each in (entry, cancer))
-            entry["cosine_to_lesion"] = float(cosine_similarity(*(np.array(v, dtype=float) for v in vectors)))
-            entry[change] = int(alone[number - 1]) if other in found else None
-            yield entry
-
-    clear = healthy & (np.maximum.reduce(list(logits.values())) <= special.logit(threshold))
-    rng = np.random.default_rng(seed)
-    for kind, regions in {"lesion": outlined, "false_positive": found["model"]}.items():
-        for number, region in enumerate(regions, start=1):
-            if control := random_control(region, clear, rng):
-                yield row("control", number, control, shape_of=kind)
+    return {
+        (FALSE_POSITIVE_KINDS[model], number): {change: int(alone)}
+        for model, other, change in (("model", "bare", "created"), ("bare", "model", "suppressed"))
+        for number, alone in enumerate(unmatched(found[model], found[other], shape), start=1)
+    }
 
 
 def _measure(study: PreparedStudy, region: Region, healthy: np.ndarray) -> dict[str, Any]:

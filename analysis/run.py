@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from nibabel.filebasedimages import ImageFileError
 
 from analysis.decision import OUTLINE_THRESHOLD
 from analysis.errors import InputError
+from analysis.evidence_metrics import NUMBER_COLUMNS, TEXT_COLUMNS
 from analysis.files import read_table
 from analysis.prepared import PreparedStudy
 from analysis.run_folder import PREFIXES, case_folder, read_header
@@ -79,6 +80,12 @@ class Run:
         columns = ["label", *(f"{prefix}score" for prefix in self.models.values())]
         return _read_numbers(path, columns) if path.exists() else None
 
+    def evidence(self) -> pd.DataFrame | None:
+        """The rows of `evidence.csv`, which an evidence head's evaluation has."""
+        path = self.folder / "evidence.csv"
+        columns = [*TEXT_COLUMNS, *NUMBER_COLUMNS]
+        return _read_numbers(path, columns, NUMBER_COLUMNS) if path.exists() else None
+
     def study(self, case_id: str) -> PreparedStudy:
         name = str(self.cases.loc[case_id, "prepared"])
         return PreparedStudy.load(self.folder / self.header["prepared_dir"] / name)
@@ -102,15 +109,15 @@ class Run:
             raise InputError(f"{path}: cannot read this map ({error})") from error
 
 
-def _read_numbers(path: Path, required: list[str]) -> pd.DataFrame:
+def _read_numbers(path: Path, required: list[str], numeric: Sequence[str] = _NUMERIC) -> pd.DataFrame:
     table = read_table(path)
     if missing := [name for name in required if name not in table]:
         raise InputError(f"{path}: no column named {', '.join(missing)}")
-    for name in table.columns.intersection(list(_NUMERIC)):
+    for name in table.columns.intersection(list(numeric)):
         try:
             table[name] = np.array([float(cell or "nan") for cell in table[name]])
         except ValueError as error:
             raise InputError(f"{path}: column {name} must hold numbers ({error})") from error
-    if not table["label"].dropna().isin([0, 1]).all():
+    if "label" in table and not table["label"].dropna().isin([0, 1]).all():
         raise InputError(f"{path}: a label must be 0, 1 or blank")
     return table

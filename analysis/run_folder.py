@@ -14,12 +14,14 @@ IMPORTED = "imported"
 """The `kind` of a run made from another detector's maps."""
 PREFIXES = {"model": "", "bare": "bare_"}
 """What each model's columns and files start with. Only a refined run has a bare backbone."""
-RUN_FILES = ("cases.csv", "metrics.json", "regions.csv", "tune.csv", "run.json")
+RUN_FILES = ("cases.csv", "metrics.json", "regions.csv", "evidence.csv", "tune.csv", "run.json")
 CASE_FILES = (
     "probability.nii.gz",
     "bare_probability.nii.gz",
     "detection.nii.gz",
     "findings.json",
+    "segmentation.dcm",
+    "report.dcm",
     "prepared.npz",
     "logits.npz",
 )

@@ -15,9 +15,9 @@ from scipy import special
 from analysis.decision import MIN_VOLUME_MM3, critical_threshold, detections, min_voxels
 from analysis.errors import InputError
 from analysis.files import read_table, write_json, write_table, written_whole
-from analysis.findings import describe_findings, detection_map
+from analysis.findings import Explain, describe_findings, detection_map
 from analysis.masks import bounding_box
-from analysis.prepared import PreparedStudy
+from analysis.prepared import SEQUENCES, PreparedStudy
 from analysis.run_folder import (
     CASE_FILES,
     EARLIER,
@@ -91,8 +91,10 @@ class RunWriter:
         prepared_name: str,
         logits: np.ndarray,
         bare_logits: np.ndarray | None = None,
+        *,
+        explain: Explain | None = None,
     ) -> None:
-        """Record one case from its lesion log-odds on the prepared grid."""
+        """Record one case from its lesion log-odds on the prepared grid. `explain` adds to its findings."""
         maps = {
             prefix: np.where(study.inside, each, -np.inf).astype(np.float32)
             for prefix, each in zip(PREFIXES.values(), (logits, bare_logits), strict=True)
@@ -106,7 +108,7 @@ class RunWriter:
                 self._write_map(case, study, f"{prefix}probability", probability)
             min_size = min_voxels(study.grid.voxel_mm3, self.min_volume_mm3)
             scores = {prefix: critical_threshold(each, min_size) for prefix, each in maps.items()}
-            self._record(case, study, prepared_name, maps[""], scores)
+            self._record(case, study, prepared_name, maps[""], scores, explain)
 
     def add_imported(self, case: CaseInfo, study: PreparedStudy, probability: np.ndarray) -> None:
         """Record another detector's map on `study.scan_grid` unchanged, scored over the whole scan.
@@ -129,13 +131,15 @@ class RunWriter:
         self.failures[case.case_id] = reason
         self._add_row(case, status="failed", reason=reason)
 
-    def finish(self) -> None:
+    def finish(self, extra: Mapping[str, Any] | None = None) -> None:
+        """`extra` adds keys to `run.json`. It cannot change those that are there."""
         present = dict.fromkeys(column for row in self.rows for column in row)
         strata = [column for column in present if column not in RESULT_COLUMNS]
         results = [name for name in RESULT_COLUMNS if name in present or not name.startswith("bare_")]
         table = pd.DataFrame(self.rows, columns=results + strata, dtype=object)
         write_table(self.folder / "cases.csv", table)
-        write_json(self.folder / "run.json", self.header | {"complete": True, "strata": strata})
+        added = {key: value for key, value in (extra or {}).items() if key not in self.header}
+        write_json(self.folder / "run.json", self.header | added | {"complete": True, "strata": strata})
 
     def _claim_folder(self, case: CaseInfo, maps: dict[str, np.ndarray]) -> bool:
         """Write `logits.npz`, which marks the case's files as ours, unless someone else's are in the way."""
@@ -161,6 +165,7 @@ class RunWriter:
         prepared: str,
         logits: np.ndarray,
         scores: dict[str, float],
+        explain: Explain | None = None,
     ) -> None:
         regions = detections(
             logits, self.threshold_logit, min_voxels(study.grid.voxel_mm3, self.min_volume_mm3)
@@ -173,8 +178,9 @@ class RunWriter:
                 "flagged": bool(regions),
                 "demo_weights": self.demo_weights,
                 "phantom": study.phantom,
+                "missing_sequences": [name for name in SEQUENCES if name not in study.signal],
                 "notes": study.notes,
-                "findings": describe_findings(regions, logits, study.grid),
+                "findings": describe_findings(regions, logits, study.grid, explain),
             },
         )
         decision: dict[str, float] = {}

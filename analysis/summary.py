@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from analysis import metrics, picai
+from analysis import evidence_metrics, metrics, picai
 from analysis.errors import UndefinedError, attempt
+from analysis.evidence import TARGETS
 from analysis.files import write_json
 from analysis.masks import dice
 from analysis.prepared import PreparedStudy
@@ -86,7 +87,7 @@ def _shares_in_field(study: PreparedStudy, scan_lesion: np.ndarray) -> list[floa
 
 def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
     processed, labels = run.cases["status"] == "ok", run.scored["label"]
-    return {
+    summary = {
         "threshold": run.threshold,
         "dice_threshold": run.outline_threshold,
         "extraction": picai.EXTRACTION,
@@ -105,10 +106,13 @@ def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
         },
         "models": {model: _model_metrics(run, maps, model) for model in run.models},
     }
+    if (rows := run.evidence()) is not None:
+        counts = {"variant": run.header.get("variant"), "counts": evidence_metrics.evidence_counts(rows)}
+        summary["evidence"] = counts | _with_reasons(evidence_metrics.evidence_metrics(rows))
+    return summary
 
 
 def _model_metrics(run: Run, maps: MapResults, model: str) -> dict[str, Any]:
-    """Each metric's value, or `None` with the reason under "undefined"."""
     cases, prefix, matches = run.scored, run.models[model], maps.matches[model]
     results = {
         "case_auroc": attempt(metrics.auroc, cases[f"{prefix}score"], cases["label"]),
@@ -119,6 +123,11 @@ def _model_metrics(run: Run, maps: MapResults, model: str) -> dict[str, Any]:
         "picai_score": attempt(picai.picai_score, matches),
         "dice": attempt(_mean_dice, maps.dice[model]),
     }
+    return _with_reasons(results)
+
+
+def _with_reasons(results: dict[str, Any]) -> dict[str, Any]:
+    """Each metric's value, or `None` with the reason under "undefined"."""
     reasons = {name: str(value) for name, value in results.items() if isinstance(value, UndefinedError)}
     return results | dict.fromkeys(reasons) | {"undefined": reasons}
 
@@ -134,6 +143,32 @@ def caveats(counts: dict[str, int]) -> list[str]:
     return [f"{words}: {counts[name]}." for name, words in _CAVEATS.items() if counts[name]]
 
 
+def _cell(value: float | bool | None) -> str:
+    if isinstance(value, float):
+        return f"{value:11.3f}"
+    return f"{'undefined' if value is None else 'yes' if value else 'no':>11}"
+
+
+def _evidence_lines(evidence: dict[str, Any]) -> list[str]:
+    counts = evidence["counts"]
+    lines = [
+        f"Evidence ({evidence['variant']}) on {counts['lesion']} lesions, {counts['benign']} benign regions "
+        f"and {counts['false_positive']} false positives",
+        f"{'MAE':>29}{'R-squared':>11}",
+    ]
+    for name in TARGETS:
+        cells = _cell(evidence[f"mae_{name}"]) + _cell(evidence[f"r2_{name}"])
+        lines.append(f"{evidence_metrics.target_name(name):18}{cells}")
+    for name, words in evidence_metrics.METRIC_NAMES.items():
+        reason = evidence["undefined"].get(name)
+        lines.append(f"{words:42}{_cell(evidence[name])}" + (f"  ({reason})" if reason else ""))
+    if counts["ungraded_lesions"]:
+        lines.append(
+            f"Lesions of unknown grade, which either cancer class meets: {counts['ungraded_lesions']}."
+        )
+    return lines
+
+
 def format_summary(summary: dict[str, Any]) -> str:
     counts, models = summary["counts"], summary["models"]
     headings = {"bare": "backbone", "model": "refined"} if "bare" in models else {"model": "model"}
@@ -144,9 +179,11 @@ def format_summary(summary: dict[str, Any]) -> str:
     ]
     for metric, name in METRIC_NAMES.items():
         values = [models[model][metric] for model in headings]
-        cells = "".join(f"{'undefined':>11}" if value is None else f"{value:11.3f}" for value in values)
+        cells = "".join(map(_cell, values))
         reason = models["model"]["undefined"].get(metric)
         lines.append(f"{name:18}{cells}" + (f"  ({reason})" if reason else ""))
+    if "evidence" in summary:
+        lines += _evidence_lines(summary["evidence"])
     lines += caveats(counts)
     if summary["phantom"]:
         lines.append("Measured on synthetic phantoms: not a clinical result.")

@@ -9,7 +9,7 @@ import pandas as pd
 from PIL import Image
 
 from analysis.masks import Region, bounding_box
-from analysis.prepared import PreparedStudy
+from analysis.prepared import SEQUENCES, PreparedStudy
 from analysis.region_table import FALSE_POSITIVE_KINDS, false_positives_in
 from analysis.report.series import MeasuredRun, Series
 
@@ -29,6 +29,10 @@ class Exhibit:
     columns: int
     aspect: float
     """Width over height in millimetres."""
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in SEQUENCES if name not in self.slices]
 
 
 def gallery(series: Series) -> list[Exhibit]:

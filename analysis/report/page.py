@@ -13,7 +13,7 @@ import pandas as pd
 from analysis.errors import InputError
 from analysis.files import write_table, write_text
 from analysis.region_table import case_contrasts
-from analysis.report import comparison_tables, contrast_tables, detection_tables, figures
+from analysis.report import comparison_tables, contrast_tables, detection_tables, evidence_tables, figures
 from analysis.report.answers import answers
 from analysis.report.figures import Figure
 from analysis.report.gallery import gallery
@@ -40,7 +40,7 @@ def write_report(runs: Sequence[Path | str], out: Path | str, options: Options |
     everything = load_series([Path(run) for run in runs], options or Options())
     with figures.styled():
         overview = _overview(everything)
-        sections = {series: _sections(series) for series in everything}
+        sections = {series: _sections(series, alone=len(everything) == 1) for series in everything}
 
     files = _files([overview], {}, any(series.synthetic for series in everything))
     for series in everything:
@@ -82,10 +82,16 @@ def _overview(everything: list[Series]) -> Section:
     items: list[Table | Figure] = []
     if len(everything) > 1:
         items = [comparison_tables.between_models(everything), figures.contrasts(everything)]
+        items += _variants(everything)
     return _section("Side by side", "all", items)
 
 
-def _sections(series: Series) -> list[Section]:
+def _variants(everything: list[Series]) -> list[Table | Figure]:
+    shown = evidence_tables.by_variant(everything)
+    return [figures.variants(shown), evidence_tables.variants(shown)] if shown else []
+
+
+def _sections(series: Series, alone: bool) -> list[Section]:
     groups: dict[str, Sequence[Table | Figure]] = {
         "What the false positives look like": [
             figures.contrasts([series]),
@@ -109,6 +115,13 @@ def _sections(series: Series) -> list[Section]:
             *([figures.seeds(series)] if len(series.runs) > 1 else []),
             figures.head(series),
             *comparison_tables.suppression_tables(series),
+        ]
+    if series.evidence is not None:
+        groups["The evidence head"] = [
+            figures.evidence(series, series.evidence),
+            evidence_tables.by_region(series),
+            evidence_tables.targets(series),
+            *(_variants([series]) if alone else []),
         ]
     groups["The cohort"] = [
         detection_tables.cohort(series),
@@ -139,7 +152,7 @@ def _measurements(series: Series) -> dict[str, pd.DataFrame]:
     return {
         f"tables/{series.number}-regions.csv": series.regions,
         f"tables/{series.number}-case-contrast.csv": by_case,
-    }
+    } | ({} if series.evidence is None else {f"tables/{series.number}-evidence.csv": series.evidence})
 
 
 def _notes(series: Series) -> list[str]:

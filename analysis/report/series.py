@@ -13,6 +13,7 @@ import pandas as pd
 from analysis.bootstrap import Estimate
 from analysis.comparison import MATCHED_SENSITIVITY, Comparison, compare_models, pair_cases
 from analysis.errors import InputError, UndefinedError, attempt
+from analysis.evidence_metrics import evidence_metrics
 from analysis.region_table import FALSE_POSITIVE_KINDS, region_threshold, run_regions
 from analysis.resemblance import resemblance
 from analysis.run import Run
@@ -50,6 +51,7 @@ class MeasuredRun:
     summary: dict[str, Any]
     region_threshold: float
     regions: pd.DataFrame
+    evidence: pd.DataFrame | None
 
     @property
     def name(self) -> str:
@@ -72,10 +74,19 @@ class Series:
     @property
     def title(self) -> str:
         header = self.first.header
-        parts = [header.get("model") or self.first.folder.resolve().name, header.get("backbone")]
+        parts = [
+            header.get("model") or self.first.folder.resolve().name,
+            self.variant,
+            header.get("backbone"),
+        ]
         parts += [header.get("scenario") if header.get("scenario") != "ideal" else None]
         parts += [None if header.get("fold") is None else f"fold {header['fold']}"]
         return " · ".join(str(part) for part in parts if part)
+
+    @property
+    def variant(self) -> str:
+        """The evidence head's, if there is one."""
+        return self.first.header.get("variant") or ""
 
     @property
     def synthetic(self) -> bool:
@@ -119,6 +130,23 @@ class Series:
     def regions(self) -> pd.DataFrame:
         return pd.concat([each.regions.assign(run=each.name) for each in self.runs], ignore_index=True)
 
+    @cached_property
+    def evidence(self) -> pd.DataFrame | None:
+        """Every run's rows of `evidence.csv`, if every run has them."""
+        tables = [each.evidence.assign(run=each.name) for each in self.runs if each.evidence is not None]
+        return pd.concat(tables, ignore_index=True) if len(tables) == len(self.runs) else None
+
+    @cached_property
+    def evidence_metrics(self) -> list[dict[str, Any]]:
+        """By run."""
+        return [evidence_metrics(each.evidence) for each in self.runs if each.evidence is not None]
+
+    @property
+    def shifts(self) -> dict[str, bool]:
+        """The runs' sentences on how the scans differ from the training scans, and whether any sequence moved."""
+        shifts = filter(None, (each.run.header.get("shift") for each in self.runs))
+        return {shift["summary"]: bool(shift["moved"]) for shift in shifts}
+
     def compare(self, first: np.ndarray, second: np.ndarray) -> Comparison | UndefinedError:
         labels, patients = self.cases["label"], self.cases["patient_id"]
         return attempt(compare_models, first, second, labels, patients, self.options.sensitivity)
@@ -154,9 +182,8 @@ def load_series(folders: Sequence[Path], options: Options) -> list[Series]:
         if series is None:
             everything.append(series := Series(len(everything) + 1, options))
         maps = score_maps(run)
-        series.runs.append(
-            MeasuredRun(run, maps, summarise(run, maps), threshold, run_regions(run, threshold))
-        )
+        regions = run_regions(run, threshold)
+        series.runs.append(MeasuredRun(run, maps, summarise(run, maps), threshold, regions, run.evidence()))
     return everything
 
 
@@ -169,7 +196,7 @@ def same_cohort(first: Run, second: Run) -> bool:
 
 def _is_another_seed(run: Run, series: Series) -> bool:
     seeds = [each.header.get("seed") for each in (run, *(measured.run for measured in series.runs))]
-    shared = ("model", "backbone", "scenario", "fold", "demo_weights", "min_volume_mm3")
+    shared = ("model", "variant", "backbone", "scenario", "fold", "demo_weights", "min_volume_mm3")
     return (
         None not in seeds
         and seeds.count(seeds[0]) == 1
