@@ -123,11 +123,19 @@ def _sources(series: Series, detection: Volume) -> tuple[list[Dataset], np.ndarr
         for name in dict.fromkeys(frame.file for frame in series.frames):
             with container.open(name) as stream:
                 header = pydicom.dcmread(stream, stop_before_pixels=True, force=True)
-            header.decode()
-            header.SpecificCharacterSet = "ISO_IR 192"
-            header.update({keyword: "" for keyword in _MAY_BE_EMPTY if keyword not in header})
-            headers.append(header)
+            headers.append(_completed(header, round(detection.grid.spacing[2], 4)))
     return headers, slices
+
+
+def _completed(header: Dataset, slice_mm: float) -> Dataset:
+    """Fill in what highdicom copies from a source, and a valid source may leave blank."""
+    header.decode()
+    header.SpecificCharacterSet = "ISO_IR 192"
+    for keyword in _MAY_BE_EMPTY:
+        header.setdefault(keyword, "")
+    header.SliceThickness = header.get("SliceThickness") or slice_mm
+    header.SpacingBetweenSlices = slice_mm
+    return header
 
 
 def _segmentation(

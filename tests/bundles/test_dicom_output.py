@@ -140,7 +140,7 @@ def test_the_segmentation_lies_where_the_nifti_does_and_the_report_measures_it(t
 
 def test_shuffled_anonymised_files_get_each_frame_on_its_own_slice(tmp_path, case, study, t2w):
     for each in changed(t2w, SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Jörg"):
-        del each.PatientBirthDate, each.AccessionNumber, each.StudyID
+        del each.PatientBirthDate, each.AccessionNumber, each.StudyID, each.SliceThickness
     source = save(tmp_path / "t2w", random.Random(0).sample(t2w, len(t2w)))
     write_dicom(replace(case, t2w=source), case_dir := results(tmp_path, study), REAL)
     assert_matches_nifti(case_dir)
