@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MAMBA ?= micromamba
+LABEL_ENV ?= .venv-label
+STUDIES ?= studies
 BUNDLE := $(BIN)/python -m monai.bundle run --config_file bundles
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint benchmark label label-env
 
 install: .venv/installed
 
@@ -10,6 +13,19 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
+
+# MONAI Label needs torchvision and pydicom 2, so it gets an environment of its own.
+label-env: $(LABEL_ENV)/installed
+
+$(LABEL_ENV)/installed: pyproject.toml requirements-label.txt
+	test -d $(LABEL_ENV) || $(MAMBA) create --quiet --yes --prefix $(abspath $(LABEL_ENV)) --channel conda-forge \
+		python=3.11 pip 'pytorch=2.13.*=cpu*' 'torchvision=0.28.*=cpu*'
+	$(LABEL_ENV)/bin/python -m pip install --quiet --requirement requirements-label.txt --editable .
+	$(LABEL_ENV)/bin/python -m pip install --quiet --no-deps monailabel==0.8.5 pydicom-seg==0.4.1
+	touch $@
+
+label: label-env
+	$(LABEL_ENV)/bin/cspca label "$(STUDIES)"
 
 demo: install
 	$(BUNDLE)/p2a_refine/configs/train.json

@@ -55,5 +55,5 @@ def weights_digest(state: Mapping[str, Tensor], prefix: str = "") -> str:
     for name in sorted(state):
         if name.startswith(prefix) and not name.endswith("provenance"):
             digest.update(name.removeprefix(prefix).encode())
-            digest.update(state[name].cpu().contiguous().numpy())
+            digest.update(state[name].cpu().contiguous().numpy().data)
     return digest.hexdigest()

@@ -14,8 +14,11 @@ from torch import Tensor
 
 from analysis.errors import InputError
 from analysis.files import written_whole
+from cspca.data.gaps import Gaps
 from cspca.data.preparation import Preparation
+from cspca.gland_finder import GlandFinder
 from cspca.networks import DEFAULT_BACKBONE, Network
+from cspca.networks.base import GLAND_FINDER
 from cspca.provenance import Provenance, weights_digest
 from cspca.training_record import TrainingRecord
 
@@ -29,6 +32,7 @@ class Weights:
         self.bundle_root = Path(str(bundle_root))
         self.models_dir = self.bundle_root / "models"
         self.path = self.models_dir / "model.pt" if file is None else Path(str(file))
+        self._read_at: int | None = None
 
     @cached_property
     def state(self) -> dict[str, Tensor]:
@@ -37,6 +41,7 @@ class Weights:
                 f"{self.path}: there are no weights yet. Train them with\n  python -m monai.bundle run "
                 f"--config_file {self.bundle_root / 'configs' / 'train.json'} --dataset_dir DATASET"
             )
+        self._read_at = self.path.stat().st_mtime_ns
         try:
             state = torch.load(self.path, map_location="cpu", weights_only=True)
         except Exception as error:  # A damaged pickle can raise almost anything.
@@ -67,6 +72,31 @@ class Weights:
     @property
     def preparation(self) -> Preparation:
         return Preparation(**self.provenance.preparation)
+
+    @property
+    def gaps(self) -> Gaps:
+        """What a study may lack for these weights."""
+        state = {name.partition(GLAND_FINDER)[2]: each for name, each in self.carried().items()}
+        return Gaps(self.provenance.modality_dropout > 0, GlandFinder(state) if state else None)
+
+    def carried(self) -> dict[str, Tensor]:
+        """The gland finder's tensors, which are no part of the bundle's network."""
+        return {name: tensor for name, tensor in self.state.items() if GLAND_FINDER in name}
+
+    def reload_if_changed(self) -> None:
+        if self._read_at != self.path.stat().st_mtime_ns:
+            self._forget()
+
+    def _forget(self) -> None:
+        for stale in ("state", "provenance"):
+            vars(self).pop(stale, None)
+
+    def refuse_real_scans(self, real: Sequence[str], allowed: bool) -> None:
+        if self.provenance.demo and real and not allowed:
+            raise InputError(
+                f"{self.path} was trained on phantoms and says nothing of a real scan like {real[0]}. "
+                "Train on a cohort, or try the pipeline with --allow_demo_weights true, which marks every output"
+            )
 
     @property
     def record(self) -> TrainingRecord | None:
@@ -100,17 +130,19 @@ class Weights:
                 f"{self.path} was trained on real scans, and the demo never replaces it. {advice}"
             )
 
-    def save(self, state: Mapping[str, Tensor], provenance: Provenance, record: TrainingRecord) -> None:
+    def save(
+        self, state: Mapping[str, Tensor], provenance: Provenance, record: TrainingRecord | None
+    ) -> None:
         self.refuse_demo_over_real(provenance.demo)
-        record.save(self._record_path(provenance))
+        if record is not None:
+            record.save(self._record_path(provenance))
         if self.path.exists():
             logger.info("The earlier weights are kept as %s", self._keep_a_copy())
         tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
         with written_whole(self.path) as scratch, scratch.open("wb") as file:
             # Given a path, torch.save would store the scratch file's name inside the archive.
             torch.save(tensors | {"provenance": provenance.to_tensor()}, file)
-        for stale in ("state", "provenance"):
-            vars(self).pop(stale, None)
+        self._forget()
 
     def _keep_a_copy(self) -> Path:
         written = datetime.fromtimestamp(self.path.stat().st_mtime)
@@ -123,6 +155,23 @@ class Weights:
 
     def _record_path(self, provenance: Provenance) -> Path:
         return self.models_dir / "records" / f"{provenance.sha256}.json"
+
+
+class BackboneWithin(Weights):
+    """The backbone that a head's file holds, as if it were a file of its own."""
+
+    def __init__(self, head: Weights) -> None:
+        super().__init__(head.bundle_root, head.path)
+        self.head = head
+
+    @cached_property
+    def state(self) -> dict[str, Tensor]:
+        state = self.head.state
+        return {name.removeprefix("backbone."): state[name] for name in state if name.startswith("backbone.")}
+
+    @property
+    def record(self) -> TrainingRecord | None:
+        return self.head.record
 
 
 def architecture(name: str | None, candidates: Sequence[Weights]) -> str:

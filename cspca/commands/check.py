@@ -11,6 +11,7 @@ import pandas as pd
 from analysis.files import write_table
 from cspca.data.cohort import PreparedCase, prepare_cohort
 from cspca.data.dataset import read_dataset
+from cspca.data.gaps import Gaps
 from cspca.data.preparation import Preparation
 from cspca.data.thumbnails import STUDIES_PER_SHEET, draw_sheet
 
@@ -23,14 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, default=Path("cspca-check"), help="for the table and sheets; default: %(default)s"
     )
     parser.add_argument("--cache_dir", type=Path, help="keep the prepared studies here, for later runs")
+    parser.add_argument("--bundle", type=Path, help="check for this trained bundle, which may excuse gaps")
 
 
 def run(arguments: argparse.Namespace) -> int:
     cases, problems = read_dataset(arguments.dataset)
+    preparation, gaps = _needs(arguments.bundle)
     arguments.out.mkdir(parents=True, exist_ok=True)
     # Beside the output, because a cohort may not fit in the system's temporary folder.
     with tempfile.TemporaryDirectory(prefix=".cache-", dir=arguments.out) as scratch:
-        results = prepare_cohort(cases, Preparation(), arguments.cache_dir or scratch, log_warnings=False)
+        results = prepare_cohort(
+            cases, preparation, arguments.cache_dir or scratch, gaps=gaps, log_warnings=False
+        )
         _draw_sheets(arguments.out, results)
     found = list(_study_problems(results))
     write_table(arguments.out / "studies.csv", _table(results, found))
@@ -44,6 +49,15 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Prepared {labels.total()} of {len(results)} studies ({counts}). Problems: {len(problems)}.")
     print(f"Notes and thumbnails are in {arguments.out}")
     return 1 if problems else 0
+
+
+def _needs(bundle: Path | None) -> tuple[Preparation, Gaps]:
+    if bundle is None:
+        return Preparation(), Gaps()
+    from cspca.weights import Weights  # Imports torch, which takes seconds.
+
+    weights = Weights(bundle)
+    return weights.preparation, weights.gaps
 
 
 def _study_problems(results: list[PreparedCase]) -> Iterator[list[str]]:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from analysis.errors import InputError
 from analysis.files import write_table
-from analysis.prepared import SEQUENCES
 from cspca.data.dataset import index_cases
 from cspca.data.manifest import Case, manifest_table
 from cspca.data.sources import Source
@@ -17,6 +16,11 @@ logger = logging.getLogger(__name__)
 
 _CASE_ID = "{case_id}"
 _IDS_SHOWN = 5
+_WITHOUT = {
+    "t2w": "will fail",
+    **dict.fromkeys(("hbv", "adc"), "need a backbone trained with modality dropout"),
+    "gland": "cannot train a new backbone",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
         if pattern := getattr(arguments, mask):
             cases = _with_masks(cases, mask, pattern)
     _write(arguments.out, cases, overwrite=arguments.overwrite)
-    for name in (*SEQUENCES, "gland"):
-        _report_gap(f"no {name}, and will fail", [case for case in cases if name not in case.sources])
+    for name, consequence in _WITHOUT.items():
+        _report_gap(f"no {name}, and {consequence}", [case for case in cases if name not in case.sources])
     unmasked = [case for case in cases if not case.lesion]
     _report_gap("cancer but no lesion mask", [case for case in unmasked if case.label])
     _report_gap("neither label nor lesion mask", [case for case in unmasked if case.label is None])

@@ -16,6 +16,7 @@ from analysis.errors import InputError
 from analysis.prepared import FORMAT_VERSION, PreparedStudy
 from cspca.data.dicom.series import list_series
 from cspca.data.digests import content_digest, scan_digest, text_digest
+from cspca.data.gaps import NO_GAPS, Gaps
 from cspca.data.manifest import Case
 from cspca.data.masks import WARNING
 from cspca.data.preparation import Preparation, checked_label, prepare_images, read_study
@@ -54,10 +55,11 @@ def prepare_cohort(
     cache_dir: Path | str,
     workers: int | None = None,
     *,
+    gaps: Gaps = NO_GAPS,
     log_warnings: bool = True,
 ) -> list[PreparedCase]:
     """One result per case, in order. A bad study is returned as failed; a full disk stops the cohort."""
-    store = _Cache(Path(cache_dir) / "prepared", preparation)
+    store = _Cache(Path(cache_dir) / "prepared", preparation, gaps)
     with ThreadPoolExecutor(workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)) as pool:
         results = pool.map(store.prepare, cases)
         prepared = list(tqdm(results, total=len(cases), desc="Preparing", unit="study"))
@@ -70,9 +72,10 @@ def prepare_cohort(
 class _Cache:
     """Each entry is one file, `<key>-<scan digest>.npz`, so it is there whole or not at all."""
 
-    def __init__(self, folder: Path, preparation: Preparation) -> None:
+    def __init__(self, folder: Path, preparation: Preparation, gaps: Gaps) -> None:
         self._folder = folder
         self._preparation = preparation
+        self._gaps = gaps
         self._entries = {path.name.partition("-")[0]: path for path in folder.glob("*-*.npz")}
         # Many studies may share one archive or folder, which is then gone through once.
         self._digest = cache(content_digest)
@@ -80,10 +83,10 @@ class _Cache:
 
     def prepare(self, case: Case) -> PreparedCase:
         with suppress(Exception):  # Reading the study afresh mends the entry or names the fault.
-            if path := self._entries.get(self._key(case)):
+            if not self._gaps.faults(case) and (path := self._entries.get(self._key(case))):
                 return _result(case, path, PreparedStudy.load(path))
         try:
-            images = read_study(case, self._catalogue)
+            images = read_study(case, self._catalogue, self._gaps)
             study = prepare_images(images, self._preparation)
             path = self._folder / f"{self._key(case)}-{scan_digest(images.scans['t2w'])}.npz"
         except (InputError, OSError) as error:
@@ -99,6 +102,8 @@ class _Cache:
 
     def _key(self, case: Case) -> str:
         content = {name: (self._digest(source.path), source.series) for name, source in case.sources.items()}
+        if case.gland is None and self._gaps.gland_finder:
+            content["gland"] = (self._gaps.gland_finder.digest, "")
         recipe = (_RECIPE_VERSION, FORMAT_VERSION, asdict(self._preparation), content)
         return text_digest(json.dumps(recipe))[:32]
 

@@ -13,11 +13,13 @@ from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
 from analysis.errors import InputError
+from analysis.prepared import SEQUENCES
 from cspca.data.dicom.choice import choose
 from cspca.data.dicom.series import Catalogue, list_series
 from cspca.data.dicom.stack import read_series
 from cspca.data.limits import check_voxels
 from cspca.data.sources import Source, image_stem
+from cspca.data.stacks import stacked_sequences, volume_index
 from cspca.data.volume import Volume, checked_volume
 
 _MM_PER_NIFTI_UNIT = {1: 1000.0, 3: 0.001}  # Metres and microns.
@@ -47,7 +49,9 @@ def read_volume(source: Source, sequence: str = "", catalogue: Catalogue = list_
     try:
         if path.is_dir() or not image_stem(path):
             return read_series(choose(catalogue(path), source, sequence))
-        return _read_with_itk(path) if path.suffix.lower() in (".mha", ".nrrd") else _read_nifti(path)
+        return (
+            _read_with_itk(path) if path.suffix.lower() in (".mha", ".nrrd") else _read_nifti(path, sequence)
+        )
     except InputError:
         raise
     except _READ_ERRORS as error:
@@ -63,13 +67,15 @@ def _check_size(size: Sequence[int], path: Path) -> None:
         raise InputError(f"{path}: has the shape {'x'.join(map(str, size))}; one 3D volume is needed")
 
 
-def _read_nifti(path: Path) -> Volume:
+def _read_nifti(path: Path, sequence: str) -> Volume:
     """By nibabel, because ITK refuses a slightly skewed affine and overlooks missing bytes."""
     nifti = nib.load(path)
     if not isinstance(nifti, nib.Nifti1Image):
         raise InputError(f"{path}: is not a NIfTI volume")
     header = nifti.header
-    _check_size(nifti.shape, path)
+    description = header["descrip"].item().decode(errors="replace")
+    is_stack = bool(stacked_sequences(description)) and nifti.shape[3:] == (len(SEQUENCES),)
+    _check_size(nifti.shape[:3] if is_stack else nifti.shape, path)
     if not (header["sform_code"] or header["qform_code"]):
         raise InputError(f"{path}: its header states no orientation, so left and right are unknown")
     with ImageOpener(str(path)) as stream:
@@ -77,7 +83,8 @@ def _read_nifti(path: Path) -> Volume:
         stream.read(1)  # gzip tests its checksum only at the end of the file.
     mm = _MM_PER_NIFTI_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
     affine = np.diag([-mm, -mm, mm, 1]) @ header.get_best_affine()
-    description = header["descrip"].item().decode(errors="replace")
+    if is_stack:
+        array = array[..., volume_index(description, sequence, path)].copy(order="F")
     return checked_volume(array.reshape(nifti.shape[:3], order="F").T, affine, str(path), description)
 
 

@@ -20,6 +20,7 @@ NODULE_RIM = (560, 22, 1750)
 SUSPICIOUS = np.array([230, 62, 930])
 """An ISUP 2 cancer. Each step of severity adds `SEVERITY_STEP`, for cancers and mimics alike."""
 SEVERITY_STEP = np.array([-12, 6, -65])
+TEXTURE = np.array([0.09, -0.04, 0.05], dtype=np.float32)
 SUSPICIOUS_SPREAD = np.array([25, 4, 50])
 
 
@@ -126,5 +127,5 @@ def draw_anatomy(rng: np.random.Generator, canvas: Grid, has_cancer: bool) -> An
         getattr(painter, mimic)(rng.uniform(-1, 2.5))
     grades = rng.choice([2, 3, 4, 5], size=count, p=[0.5, 0.25, 0.13, 0.12]).tolist()
     cancers = [(grade, painter.cancer(grade)) for grade in sorted(grades)]
-    texture = 1 + smooth_noise(rng, canvas, 4) * np.float32([0.09, -0.04, 0.05]).reshape(3, 1, 1, 1)
+    texture = 1 + smooth_noise(rng, canvas, 4) * TEXTURE.reshape(3, 1, 1, 1)
     return Anatomy(painter.signal * texture, painter.gland, cancers)

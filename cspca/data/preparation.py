@@ -13,6 +13,7 @@ from analysis.prepared import PHANTOM_MARK, SEQUENCES, PreparedStudy
 from cspca.data import masks, signals
 from cspca.data.dicom.series import Catalogue, list_series
 from cspca.data.field import grown_to_cover, place_field
+from cspca.data.gaps import NO_GAPS, Gaps
 from cspca.data.geometry import reach, resampled, trimmed, upright
 from cspca.data.images import read_volume
 from cspca.data.limits import check_voxels
@@ -56,16 +57,18 @@ class StudyImages:
     notes: tuple[str, ...]
 
 
-def prepare_study(case: Case, preparation: Preparation, *, cover: sitk.Image | None = None) -> PreparedStudy:
+def prepare_study(
+    case: Case, preparation: Preparation, *, cover: sitk.Image | None = None, gaps: Gaps = NO_GAPS
+) -> PreparedStudy:
     """The study on its field, which also grows to hold the non-zero voxels of `cover`."""
-    return prepare_images(read_study(case, cache(list_series)), preparation, cover=cover)
+    return prepare_images(read_study(case, cache(list_series), gaps), preparation, cover=cover)
 
 
-def read_study(case: Case, catalogue: Catalogue) -> StudyImages:
+def read_study(case: Case, catalogue: Catalogue, gaps: Gaps = NO_GAPS) -> StudyImages:
     """Read every file of the study, and report the faults of all of them together."""
     volumes: dict[str, Volume] = {}
     lesion = None
-    faults = [f"no {name} is named" for name in (*SEQUENCES, "gland") if name not in case.sources]
+    faults = gaps.faults(case)
     for name, source in case.sources.items():
         try:
             volumes[name] = read_volume(source, name, catalogue)
@@ -78,8 +81,13 @@ def read_study(case: Case, catalogue: Catalogue) -> StudyImages:
             faults.append(str(error))
     if faults:
         raise InputError("; ".join(dict.fromkeys(faults)))
+    if gaps.gland_finder and "gland" not in volumes:
+        volumes["gland"] = gaps.gland_finder(volumes["t2w"])
     notes = tuple(f"{name}: {note}" for name, volume in volumes.items() for note in volume.notes)
-    scans = {name: volumes[name] for name in SEQUENCES}
+    scans = {name: volumes[name] for name in SEQUENCES if name in volumes}
+    notes += tuple(
+        f"{masks.WARNING}the study has no {name.upper()}" for name in SEQUENCES if name not in scans
+    )
     return StudyImages(scans, volumes["gland"], lesion, "lesion" in volumes, notes)
 
 
@@ -167,6 +175,8 @@ def _signal(
     for name, scan in scans.items():
         signals.check_not_normalised(name, scan, signal[name][inside], in_gland[name])
     signals.check_diffusion_order(scans, in_gland)
+    if "adc" not in scans:
+        return signal, []
     unit, factor = signals.adc_unit(scans["adc"], in_gland["adc"])
     signal["adc"] *= factor
     return signal, [] if factor == 1 else [f"adc: converted from {unit} to 1e-6 mm2/s"]

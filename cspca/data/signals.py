@@ -1,5 +1,7 @@
 """Checks that each sequence holds the scanner's own signal, and the unit of ADC."""
 
+from itertools import combinations
+
 import numpy as np
 
 from analysis.errors import InputError
@@ -27,12 +29,12 @@ def check_not_normalised(sequence: str, scan: Volume, in_field: np.ndarray, in_g
 
 
 def check_diffusion_order(scans: dict[str, Volume], in_gland: dict[str, np.ndarray]) -> None:
-    t2w, hbv, adc = (in_gland[name] for name in ("t2w", "hbv", "adc"))
-    for first, second in (("t2w", "hbv"), ("t2w", "adc"), ("hbv", "adc")):
+    for first, second in combinations(in_gland, 2):
         if np.array_equal(in_gland[first], in_gland[second]):
             raise InputError(f"{scans[second].name}: the same image is given as {first} and as {second}")
-    if _unit_of(hbv) is None:
+    if len(in_gland) < 3 or _unit_of(in_gland["hbv"]) is None:
         return
+    t2w, hbv, adc = (in_gland[name] for name in ("t2w", "hbv", "adc"))
     # Fluid is bright on T2W and ADC alike, and dark at a high b-value.
     with_hbv, with_adc = _correlation(t2w, hbv), _correlation(t2w, adc)
     if _unit_of(adc) is None or (with_adc < 0.1 and with_hbv > max(with_adc, 0) + 0.3):

@@ -1,8 +1,8 @@
-"""Train, tune and test sets, by patient. They depend on ids and labels alone, never on a seed or row order."""
+"""Train, tune and test sets, by patient. They depend on ids and labels, never on a seed or row order."""
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
 
 from analysis.errors import InputError
@@ -13,14 +13,22 @@ TUNE_SHARE = 0.15
 
 
 def assign_splits(
-    cases: Sequence[Case], labels: Mapping[str, int | None], fold: int, tune_share: float = TUNE_SHARE
+    cases: Sequence[Case],
+    labels: Mapping[str, int | None],
+    fold: int,
+    tune_share: float = TUNE_SHARE,
+    trained_on: Collection[str] = (),
 ) -> dict[str, str]:
-    """Map each case id to "train", "tune" or "test". `labels` is keyed by case id."""
+    """Map each case id to "train", "tune" or "test". `labels` is keyed by case id.
+
+    Patients that earlier layers were `trained_on` are never chosen for tuning.
+    """
     test = held_out_patients(cases, labels, fold)
     tune: set[str] = set()
     for patients in _by_class((case for case in cases if case.patient_id not in test), labels)[:2]:
         if len(patients) > 1:
-            tune.update(patients[: max(1, round(tune_share * len(patients)))])
+            unseen = [patient for patient in patients if patient not in trained_on]
+            tune.update(unseen[: max(1, round(tune_share * len(patients)))])
     return {
         case.case_id: "test" if case.patient_id in test else "tune" if case.patient_id in tune else "train"
         for case in cases

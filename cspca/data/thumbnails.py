@@ -43,7 +43,7 @@ def _draw_study(axes: Axes, title: str, study: PreparedStudy) -> None:
     shown = (lesion if lesion.any() else study.gland).sum(axis=(1, 2)).argmax()
     panels = []
     for name in SEQUENCES:
-        values = study.signal[name]
+        values = study.signal.get(name, np.zeros(study.grid.shape))
         window = _ADC_WINDOW if name == "adc" else np.percentile(values[study.inside], (0.5, 99.8))
         panels.append(np.interp(values[shown], window, (0, 1)))
     _, row_mm, column_mm = study.grid.voxel_mm

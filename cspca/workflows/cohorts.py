@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,22 @@ import pandas as pd
 from analysis.errors import InputError
 from cspca.data.cohort import PreparedCase, prepare_cohort
 from cspca.data.dataset import load_dataset
+from cspca.data.gaps import Gaps
 from cspca.data.preparation import Preparation
 from cspca.data.splits import assign_splits, held_out_patients, states_folds
 from cspca.training_record import among, cohort_digest
 from cspca.weights import Weights
 from cspca.workflows.demo import dataset_or_demo
-from cspca.workflows.settings import flag, whole_number
+from cspca.workflows.settings import flag, number_between, whole_number
 
 logger = logging.getLogger(__name__)
 
 
 class TrainingCohort:
-    """A dataset's train and tune studies. A head passes its `backbone`, whose fold is then the default."""
+    """A dataset's train and tune studies.
+
+    `backbone` is the weights that training builds on, if any; their fold is then the default.
+    """
 
     def __init__(
         self,
@@ -33,25 +38,37 @@ class TrainingCohort:
         tune_share: float,
         backbone: Weights | None = None,
         allow_demo_weights: Any = False,
+        modality_dropout: float = 0,
     ) -> None:
         self.preparation = preparation
-        self.fold = backbone.provenance.fold if backbone and fold is None else whole_number("fold", fold)
+        self.fold = whole_number(
+            "fold", (backbone.provenance.fold if backbone else 0) if fold is None else fold
+        )
         dataset = dataset_or_demo(dataset_dir, cache_dir)
         cases = load_dataset(dataset)
         self.digest = cohort_digest(cases)
-        self.studies = prepare_cohort(cases, preparation, cache_dir)
-        self.splits = assign_splits(cases, _labels(self.studies), self.fold, tune_share)
+        record = backbone and backbone.record
+        if backbone and record and record.cohort == self.digest and self.fold != backbone.provenance.fold:
+            raise InputError(
+                f"{backbone.path} was trained on the patients of fold {self.fold}, which could then not be "
+                f"tested. Use --fold {backbone.provenance.fold}, or train a backbone for fold {self.fold}"
+            )
+        gaps = backbone.gaps if backbone else Gaps(diffusion=modality_dropout > 0)
+        self.studies = prepare_cohort(cases, preparation, cache_dir, gaps=gaps)
+        if backbone:
+            _refuse_demo_weights(backbone, self.studies, allow_demo_weights)
+        seen = set(among(self.studies, record.trained if record else ()))
+        trained_on = {case.patient_id for case in cases if case.case_id in seen}
+        share = number_between("tune_share", tune_share, 0, 1)
+        self.splits = assign_splits(cases, _labels(self.studies), self.fold, share, trained_on)
         self.train, self.tune = self._usable("train"), self._usable("tune")
         self.phantom = any(study.phantom for study in self.train + self.tune)
         self._report()
         if not any(study.label for study in self.train) or not self.tune:
             raise InputError(
                 f"{dataset}: too few usable studies outside fold {self.fold}. Training needs a cancer with a "
-                "lesion mask, and two patients of one class so that one can be set aside for tuning"
+                "lesion mask, and two patients of one class, so that an unseen one can be used for tuning"
             )
-        if backbone is not None:
-            _refuse_demo_weights(backbone, self.train + self.tune, allow_demo_weights)
-            self._refuse_tuning_on_seen(backbone)
 
     def items(self, split: str, cancer_repeats: int = 1) -> list[dict[str, PreparedCase]]:
         studies = {"train": self.train, "tune": self.tune}[split]
@@ -98,13 +115,6 @@ class TrainingCohort:
             *(self.fold, len(self.train), len(self.tune), tested),
         )
 
-    def _refuse_tuning_on_seen(self, backbone: Weights) -> None:
-        if (record := backbone.record) and (seen := among(self.tune, record.trained)):
-            raise InputError(
-                f"{backbone.path} was trained on patients in the head's tune set ({_some(seen)}). Use the "
-                f"backbone's own dataset and fold ({backbone.provenance.fold}), or patients that it has not seen"
-            )
-
 
 class RunCohort:
     """The studies that trained `weights` are run on: one `fold`, or by default the whole dataset.
@@ -132,22 +142,23 @@ class RunCohort:
             fold = weights.provenance.fold
             logger.info("These weights were trained on this dataset, so its held-out fold %d is used.", fold)
         self.fold = None if fold is None else whole_number("fold", fold)
+        prepare = partial(
+            prepare_cohort, preparation=weights.preparation, cache_dir=cache_dir, gaps=weights.gaps
+        )
         if self.fold is not None:
             # Folds that the manifest does not state are stratified, which takes every study's label.
-            labels = (
-                {} if states_folds(cases) else _labels(prepare_cohort(cases, weights.preparation, cache_dir))
-            )
+            labels = {} if states_folds(cases) else _labels(prepare(cases))
             patients = held_out_patients(cases, labels, self.fold)
             cases = [case for case in cases if case.patient_id in patients]
             if not cases:
                 raise InputError(f"{dataset}: fold {self.fold} has no studies")
-        self.studies = prepare_cohort(cases, weights.preparation, cache_dir)
+        self.studies = prepare(cases)
         _log_failures(self.studies)
         _refuse_demo_weights(weights, self.studies, allow_demo_weights)
         if unseen_only and record and (seen := among(self.studies, record.trained + record.tuned)):
             raise InputError(
-                f"{dataset}: {weights.path} was trained or tuned on the patient or scan of {_some(seen)}, so "
-                f"results would be inflated. Evaluate its held-out fold (--fold {weights.provenance.fold}) or "
+                f"{dataset}: {weights.path} was trained or tuned on the patient or scan of {_some(seen)}, "
+                f"so results would be inflated. Evaluate its own fold (--fold {weights.provenance.fold}) or "
                 "other patients; if another cohort merely reuses the ids, give it its own patient_id values"
             )
 
@@ -173,11 +184,7 @@ def _log_failures(studies: Sequence[PreparedCase]) -> None:
 
 def _refuse_demo_weights(weights: Weights, studies: Sequence[PreparedCase], allowed: Any) -> None:
     real = [study.case.case_id for study in studies if study.path is not None and not study.phantom]
-    if not flag("allow_demo_weights", allowed) and weights.provenance.demo and real:
-        raise InputError(
-            f"{weights.path} was trained on phantoms and says nothing about real scans ({_some(real)}). Train "
-            "on a cohort, or try the pipeline with --allow_demo_weights true, which marks every output"
-        )
+    weights.refuse_real_scans(real, flag("allow_demo_weights", allowed))
 
 
 def _some(case_ids: Sequence[str]) -> str:

@@ -8,12 +8,12 @@ import torch
 from monai.bundle import ConfigWorkflow
 
 from cspca.data.phantom import PHANTOM_VERSION, write_phantoms
-from cspca.weights import Weights
+from cspca.weights import BackboneWithin, Weights
 from cspca.workflows.settings import path
 
 logger = logging.getLogger(__name__)
 
-DEMO_STUDIES = 200
+DEMO_STUDIES = 300
 DEMO_SEED = 2606
 
 
@@ -29,8 +29,16 @@ def dataset_or_demo(dataset_dir: Any, cache_dir: Path) -> Path:
     return folder
 
 
-def backbone_for_head(weights: Weights, dataset_dir: Any, output_dir: Path, **demo_settings: Any) -> Weights:
-    """Returns `weights`. Only the demo trains a backbone when there is none."""
+def backbone_for_head(
+    weights: Weights,
+    dataset_dir: Any,
+    output_dir: Path,
+    start_from: Weights | None = None,
+    **demo_settings: Any,
+) -> Weights:
+    """`weights`, or the backbone inside the head that is fine-tuned. Only the demo trains a missing one."""
+    if start_from is not None:
+        return BackboneWithin(start_from)
     if dataset_dir is None and weights.path.parent == weights.models_dir and not weights.path.exists():
         logger.info("There is no backbone yet, so a demo backbone is trained first.")
         workflow = ConfigWorkflow(

@@ -39,7 +39,7 @@ class FeatureCache:
     def _stored_or_computed(self, backbone: Backbone, sample: Tensor) -> list[Tensor]:
         dtype = _working_dtype(sample)
         key = hashlib.sha256(f"{dtype}{tuple(sample.shape)}".encode())
-        key.update(sample.cpu().contiguous().numpy())
+        key.update(sample.cpu().contiguous().numpy().data)
         path = self.root / f"{self.prefix}-{key.hexdigest()[:32]}.pth"
         with suppress(Exception):  # Absent or damaged: computing it again mends both.
             return torch.load(path, mmap=True, weights_only=True)

@@ -61,7 +61,7 @@ class ClipGradients:
 
 
 class Tune:
-    """Offers every `interval`th epoch to the selection, and the last, which `ValidationHandler` would miss."""
+    """Offers every `interval`th epoch to the selection, and the last, which MONAI's handler would miss."""
 
     def __init__(self, selection: Selection, interval: int) -> None:
         self.selection = selection
@@ -87,7 +87,11 @@ class TrainingLog:
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._step)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._epoch)
-        engine.add_event_handler(Events.COMPLETED, lambda: self.bar is not None and self.bar.close())
+        engine.add_event_handler(Events.COMPLETED, self._close)
+
+    def _close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
 
     def _step(self, engine: Any) -> None:
         state = engine.state
@@ -112,7 +116,7 @@ class TrainingLog:
         table = pd.DataFrame(means).T.join(tuned, how="outer")
         write_table(self.path, table.reset_index(names="epoch"))
         assert self.bar is not None
-        self.bar.set_postfix(table.iloc[-1].filter(["loss", "tune_auroc"]).dropna().to_dict())
+        self.bar.set_postfix(loss=table["loss"].iloc[-1], tune_auroc=table.iloc[-1].get("tune_auroc"))
 
 
 class Resume:

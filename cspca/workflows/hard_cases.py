@@ -10,8 +10,6 @@ from tqdm import tqdm
 
 from analysis.decision import has_false_positive, min_voxels
 from cspca.networks import RefinedNetwork
-from cspca.weights import Weights
-from cspca.workflows.feature_cache import FeatureCache
 from cspca.workflows.inferer import log_odds
 from cspca.workflows.settings import number_between
 from cspca.workflows.transforms import PADDING
@@ -19,17 +17,11 @@ from cspca.workflows.transforms import PADDING
 logger = logging.getLogger(__name__)
 
 
-def attach_backbone(network: RefinedNetwork, weights: Weights, cache: FeatureCache) -> RefinedNetwork:
-    weights.load_into(network.backbone)
-    network.feature_cache = cache
-    return network
-
-
 @torch.no_grad()
 def find_hard_cases(
     dataset: Dataset, network: RefinedNetwork, inferer: Inferer, above: float, min_volume_mm3: float
 ) -> list[int]:
-    """The indices of the studies in which the bare backbone has a false-positive region `above` a probability."""
+    """The indices of the studies where the bare backbone has a false positive `above` a probability."""
     threshold = special.logit(number_between("false_positive_above", above, 0, 1))
     hard = []
     for index in tqdm(range(len(dataset)), desc="Finding false positives", unit="study"):

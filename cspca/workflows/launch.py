@@ -13,15 +13,16 @@ from typing import Any
 from monai.bundle import ConfigWorkflow
 
 from analysis.errors import InputError
+from cspca.workflows.label import adopt_training_request
 
 _READ_BY_MONAI = {
     *("_meta_", "imports", "initialize", "run", "finalize", "train", "validate", "train::trainer"),
-    *("bundle_root", "device", "dataset_dir", "network_def", "evaluator", "displayable_configs"),
+    *("bundle_root", "device", "dataset_dir", "network_def", "evaluator", "postprocessing"),
     *("save_execute_config", "is_not_rank0", "tracking_uri", "experiment_name", "run_name"),
 }
 
 
-def _running_workflow() -> ConfigWorkflow | None:
+def running_workflow() -> ConfigWorkflow | None:
     # MONAI tells a config neither where it lies nor what was overridden; only its caller knows.
     frame = inspect.currentframe()
     while frame is not None:
@@ -33,13 +34,13 @@ def _running_workflow() -> ConfigWorkflow | None:
 
 def running_config() -> dict[str, Any]:
     """The config being run, with its overrides; empty under a bare `ConfigParser`."""
-    workflow = _running_workflow()
-    return {} if workflow is None else dict(workflow.parser.config)
+    workflow = running_workflow()
+    return {} if workflow is None else dict(workflow.parser.get())
 
 
 def bundle_root(default: str) -> str:
     """The folder of the config being run, wherever it was copied to and started from."""
-    workflow = _running_workflow()
+    workflow = running_workflow()
     if workflow is None:
         return default
     configs = workflow.config_root_path
@@ -56,6 +57,8 @@ def start() -> None:
     if main is not None and main.name == "monai.bundle.__main__":
         sys.excepthook = _show_cause
     _refuse_unused_settings(running_config())
+    if workflow := running_workflow():
+        adopt_training_request(workflow)
 
 
 def _refuse_unused_settings(config: dict[str, Any]) -> None:

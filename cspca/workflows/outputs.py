@@ -10,14 +10,19 @@ import pandas as pd
 from ignite.engine import Engine, Events
 from tqdm import tqdm
 
+from analysis import shift
+from analysis.errors import InputError
 from analysis.files import write_table
+from analysis.prepared import SEQUENCES, PreparedStudy
+from analysis.run_folder import case_folder
 from analysis.run_writer import CaseInfo, RunWriter
 from analysis.summary import format_summary, summarise_run
 from cspca.data.cohort import PreparedCase
+from cspca.dicom_output import require_highdicom, write_dicom
 from cspca.weights import Weights
 from cspca.workflows.cohorts import RunCohort, raise_if_failed
 from cspca.workflows.selection import study_log_odds
-from cspca.workflows.settings import number_between
+from cspca.workflows.settings import flag, number_between
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +41,7 @@ class RunFolder:
         threshold: float | None,
         settings: dict[str, Any],
         scenario: str = "ideal",
+        dicom_output: Any = False,
     ) -> None:
         self.kind = kind
         self.output_dir = output_dir
@@ -43,6 +49,10 @@ class RunFolder:
         self.cohort = cohort
         self.settings = settings
         self.scenario = scenario
+        self.dicom_output = flag("dicom_output", dicom_output)
+        if self.dicom_output:
+            require_highdicom()
+        self.without_dicom: list[str] = []
         stored = weights.provenance.threshold
         self.threshold = stored if threshold is None else number_between("threshold", threshold, 0, 1)
 
@@ -81,7 +91,9 @@ class RunFolder:
         self.bar.close()
         if self.kind == "evaluation" and (record := self.weights.record):
             write_table(self.output_dir / "tune.csv", pd.DataFrame(record.tune_scores))
-        self.writer.finish()
+        if self.dicom_output:
+            self._write_dicom()
+        self.writer.finish(self._shift_check())
         if self.kind == "evaluation":
             logger.info("%s", format_summary(summarise_run(self.output_dir)))
         flagged = sum(row.get("flagged", 0) for row in self.writer.rows)
@@ -90,6 +102,28 @@ class RunFolder:
             "%d of %d studies flagged%s. Wrote %s.", flagged, len(self.writer.rows), note, self.output_dir
         )
         raise_if_failed(len(self.writer.failures), self.output_dir / "cases.csv")
+        if self.without_dicom:
+            raise InputError("no DICOM could be written for:\n  " + "\n  ".join(self.without_dicom))
+
+    def _processed(self) -> list[PreparedCase]:
+        return [study for study in self.cohort.studies if study.case.case_id not in self.writer.failures]
+
+    def _shift_check(self) -> dict[str, Any]:
+        if (reference := self.weights.provenance.extras.get("shift")) is None:
+            return {}
+        studies = (PreparedStudy.load(study.path) for study in self._processed() if study.path)
+        scores = [row["score"] for row in self.writer.rows if row["status"] == "ok"]
+        result = shift.compare(reference, list(map(shift.study_statistics, studies)), scores)
+        logger.log(logging.WARNING if result["moved"] else logging.INFO, "%s", result["summary"])
+        return {"shift": result}
+
+    def _write_dicom(self) -> None:
+        for case in (study.case for study in self._processed()):
+            try:
+                if not write_dicom(case, case_folder(self.output_dir, case.case_id), self.weights.provenance):
+                    self.without_dicom.append(f"{case.case_id}: its T2W, {case.t2w}, is not DICOM")
+            except InputError as error:
+                self.without_dicom.append(f"{case.case_id}: {error}")
 
 
 class WriteEachCase:
@@ -103,4 +137,6 @@ class WriteEachCase:
 def _case_info(study: PreparedCase) -> CaseInfo:
     case = study.case
     grade = {} if case.grade is None else {"grade": str(case.grade)}
-    return CaseInfo(case.case_id, case.patient_id, study.label, grade | case.strata)
+    absent = [name for name in SEQUENCES if name not in case.sources]
+    gaps = {"missing_sequences": " ".join(absent)} if absent else {}
+    return CaseInfo(case.case_id, case.patient_id, study.label, grade | case.strata | gaps)

@@ -106,10 +106,13 @@ class BestDetection(Selection):
 
 
 class MostSpecific(Selection):
-    """The head's rule. Epoch 0, the untrained head, is the backbone itself."""
+    """The head's rule. Epoch 0 is the untrained head, which is the backbone itself, or `start_from`."""
 
-    def __init__(self, evaluator: SupervisedEvaluator, sensitivity_loss: float) -> None:
+    def __init__(
+        self, evaluator: SupervisedEvaluator, sensitivity_loss: float, start_from: object = None
+    ) -> None:
         super().__init__(evaluator)
+        self.fine_tuning = start_from is not None
         self.sensitivity_loss = sensitivity_loss
 
     def is_better(self, candidate: dict[str, float], best: dict[str, float]) -> bool:
@@ -118,10 +121,10 @@ class MostSpecific(Selection):
 
     def verdict(self) -> str:
         if self.epoch == 0:
-            return (
-                "The untrained head is kept: no epoch was shown to raise specificity on the tune set while "
-                "holding sensitivity. This bundle gives exactly the backbone's output."
-            )
+            cause = "no epoch was shown to raise specificity on the tune set while holding sensitivity"
+            if self.fine_tuning:
+                return f"The head is unchanged: {cause}."
+            return f"The untrained head is kept: {cause}. This bundle gives exactly the backbone's output."
         bare, kept = self.history[0], self.history[self.epoch]
         changes = (f"{name} {bare[name]:.3f} -> {kept[name]:.3f}" for name in ("specificity", "sensitivity"))
         return f"Kept epoch {self.epoch}. On the tune set, which chose it: {', '.join(changes)}."

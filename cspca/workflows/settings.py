@@ -14,7 +14,7 @@ from cspca.networks import Backbone
 def choose_recipe(
     recipes: dict[str, dict[str, Any]], name: str | None, dataset_dir: Any, **overrides: Any
 ) -> SimpleNamespace:
-    """The named recipe, or "paper" with a dataset and "demo" without, under any overrides that are not null."""
+    """The named recipe, or "paper" with a dataset and "demo" without, under the non-null overrides."""
     if name is None:
         name = "demo" if dataset_dir is None else "paper"
     if name not in recipes:

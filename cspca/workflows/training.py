@@ -8,13 +8,17 @@ from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from torch import Tensor
 
+from analysis import shift
 from analysis.errors import InputError
 from analysis.files import write_json, write_table
-from analysis.prepared import SEQUENCES
+from analysis.prepared import SEQUENCES, PreparedStudy
 from analysis.run_folder import EARLIER
+from cspca.gland_finder import GlandFinder
+from cspca.networks.base import GLAND_FINDER
 from cspca.provenance import Provenance, weights_digest
 from cspca.training_record import TrainingRecord, identities
 from cspca.weights import Weights
@@ -32,7 +36,10 @@ _NO_EFFECT_ON_RESULT = {
 
 
 class Training:
-    """`bundle` and `architecture` name what is trained. A head also gives its `backbone`'s weights."""
+    """`bundle` and `architecture` name what is trained. A head also gives its `backbone`'s weights.
+
+    `start_from` is the weights being fine-tuned, if any.
+    """
 
     def __init__(
         self,
@@ -48,6 +55,7 @@ class Training:
         min_volume_mm3: float,
         modality_dropout: float,
         backbone: Weights | None = None,
+        start_from: Weights | None = None,
     ) -> None:
         self.bundle = bundle
         self.architecture = architecture
@@ -61,7 +69,8 @@ class Training:
         self.min_volume_mm3 = min_volume_mm3
         self.modality_dropout = modality_dropout
         self.backbone = backbone
-        self.demo = cohort.phantom or (backbone is not None and backbone.provenance.demo)
+        self.base = start_from or backbone
+        self.demo = cohort.phantom or (self.base is not None and self.base.provenance.demo)
         self.checkpoint = output_dir / f"checkpoint-{self._fingerprint()}.pth"
 
     def start(self) -> None:
@@ -72,8 +81,15 @@ class Training:
         write_json(self.output_dir / "training.json", {"complete": False, "checkpoint": self.checkpoint.name})
         write_table(self.output_dir / "splits.csv", self.cohort.table())
 
-    def finish(self) -> None:
+    def finish(self, gland_finder: GlandFinder | None = None) -> None:
+        """Without a new `gland_finder`, that of the weights built on is carried over."""
         state = self.selection.evaluator.network.state_dict() | self.selection.parameters
+        if gland_finder is not None:
+            state |= gland_finder.network.state_dict(prefix=GLAND_FINDER)
+        elif self.backbone is not None:
+            state |= {f"backbone.{name}": each for name, each in self.backbone.carried().items()}
+        elif self.base is not None:
+            state |= self.base.carried()
         provenance = self._provenance(state)
         self.destination.save(state, provenance, self._record())
         verdict = self.selection.verdict()
@@ -94,7 +110,7 @@ class Training:
             [(each.path and each.path.name, each.label) for each in part]
             for part in (cohort.train, cohort.tune)
         ]
-        described = [config, studies, self.backbone and self.backbone.provenance.sha256]
+        described = [config, studies, self.base and self.base.provenance.sha256]
         return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
     def _set_earlier_logs_aside(self) -> None:
@@ -134,11 +150,17 @@ class Training:
             versions={name: version(name) for name in ("cspca", "monai", "torch")},
             sha256=sha256,
             backbone_sha256=base.sha256 if base else sha256,
+            extras={"shift": self._shift_reference()},
         )
+
+    def _shift_reference(self) -> dict[str, Any]:
+        paths = [study.path for study in self.cohort.train + self.cohort.tune if study.path]
+        statistics = [shift.study_statistics(PreparedStudy.load(path)) for path in paths]
+        return shift.reference(statistics, self.selection.scores.get("score", []))
 
     def _record(self) -> TrainingRecord:
         trained, tuned = identities(self.cohort.train), identities(self.cohort.tune)
-        if self.backbone is not None and (inherited := self.backbone.record):
+        if self.base is not None and (inherited := self.base.record):
             trained.update(inherited.trained)
             tuned.update(inherited.tuned)
         return TrainingRecord(self.cohort.digest, sorted(trained), sorted(tuned), self.selection.scores)

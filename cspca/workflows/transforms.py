@@ -22,7 +22,7 @@ class LoadStudyd(Transform):
     """Read `item["prepared"]` into `study`, and its lesion mask into `label`."""
 
     def __call__(self, item: Item) -> Item:
-        study = PreparedStudy.load(item["prepared"].path)
+        study = item.get("study") or PreparedStudy.load(item["prepared"].path)
         lesion = False if study.lesion is None else study.lesion > 0
         label = np.where(study.inside, lesion, np.int8(PADDING))
         return {**item, "study": study, "label": torch.from_numpy(label)[None]}

@@ -1,6 +1,7 @@
 import pytest
 
 from cspca.data.phantom import write_phantoms
+from tests.bundles.installed import Environment, build_wheel, main_command
 from tests.bundles.site import QUICK, Site
 
 
@@ -31,3 +32,22 @@ def site(tmp_path, trained):
 @pytest.fixture
 def fresh(tmp_path):
     return Site(tmp_path / "fresh")
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    return build_wheel(tmp_path_factory.mktemp("dist"))
+
+
+@pytest.fixture(scope="session")
+def demo(wheel, tmp_path_factory):
+    """The main command with no flags, installed from a wheel and run outside the checkout."""
+    folder = tmp_path_factory.mktemp("demo")
+    environment = Environment(folder / "venv")
+    environment.install(wheel)
+    assert str(folder) in environment.run("python", "-c", "import cspca; print(cspca.__file__)", cwd=folder)
+    environment.run("cspca", "init", "work", cwd=folder)
+    site = Site(folder / "work")
+    site.printed = environment.run(*main_command(), cwd=site.folder)
+    environment.run(*main_command("p2b_evidence"), cwd=site.folder)
+    return site

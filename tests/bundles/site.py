@@ -20,10 +20,10 @@ QUICK = {"recipe": "demo", "epochs": 1}
 class Site:
     def __init__(self, folder, copy_of=None):
         self.folder = folder
-        if copy_of is None:
-            assert main(["init", str(folder)]) == 0
-        else:
+        if copy_of is not None:
             shutil.copytree(copy_of.folder / "bundles", folder / "bundles")
+        elif not (folder / "bundles").exists():
+            assert main(["init", str(folder)]) == 0
 
     def config(self, bundle, name):
         return str(self.folder / "bundles" / bundle / "configs" / f"{name}.json")

@@ -59,7 +59,7 @@ def test_a_bundles_configs_agree_on_what_they_share(bundle):
     train, inference, evaluate = (config(bundle, name) for name in ("train", "inference", "evaluate"))
     for key in ("bundle_root", "device", "precision", "cache_dir"):
         assert train[key] == inference[key]
-    differing = {key for key in inference if inference[key] != evaluate[key]}
+    differing = {key for key in inference.keys() & evaluate.keys() if inference[key] != evaluate[key]}
     assert differing <= {"output_dir", "cohort", "run_folder", "preprocessing"}
 
 
@@ -68,7 +68,7 @@ def test_bundles_share_their_input_and_their_logging():
     for bundle in NAMES:
         assert config(bundle, "inference")["preprocessing"] == first
         for name in ("evaluate", "train"):
-            assert json.dumps(first["transforms"])[1:-1] in json.dumps(config(bundle, name))
+            assert json.dumps(first["transforms"][1:])[1:-1] in json.dumps(config(bundle, name))
     assert len({path.read_text() for path in BUNDLES.glob("*/configs/logging.conf")}) == 1
 
 

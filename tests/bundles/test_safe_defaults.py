@@ -159,7 +159,7 @@ def test_a_new_scan_of_a_seen_patient_is_an_error(site, trained, unseen, tmp_pat
 
 
 def test_a_head_is_not_tuned_on_the_backbones_training_patients(site, cohort):
-    with refused("head's tune set"):
+    with refused("could then not be tested"):
         site.run("p2a_refine", "train", dataset_dir=cohort, fold=4, **QUICK)
 
 

@@ -1,0 +1,52 @@
+"""`cspca label`: MONAI Label's own bundle app, offline and on this machine only."""
+
+import os
+import shutil
+import sys
+from argparse import ArgumentParser, Namespace
+from importlib.util import find_spec
+from pathlib import Path
+
+from analysis.errors import InputError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("studies", type=Path, help="a folder written by `cspca stack`")
+    parser.add_argument("--bundles", type=Path, default=Path("bundles"), help="default: %(default)s")
+    parser.add_argument("--app", type=Path, default=Path("runs/label_app"), help="default: %(default)s")
+    parser.add_argument("--port", type=int, default=8000, help="default: %(default)s")
+
+
+def run(arguments: Namespace) -> int:
+    template = Path(sys.prefix, "monailabel", "sample-apps", "monaibundle")
+    if find_spec("monailabel") is None or not template.is_dir():
+        raise InputError("MONAI Label is not installed here; `make label` installs it and starts the server")
+    if not any(arguments.studies.glob("*.nii.gz")):
+        raise InputError(f"{arguments.studies}: holds no studies; write them with `cspca stack`")
+    bundles = sorted(path.parents[1] for path in arguments.bundles.absolute().glob("*/models/model.pt"))
+    if not bundles:
+        raise InputError(f"{arguments.bundles}: holds no trained bundle")
+    if not (arguments.app / "main.py").exists():
+        shutil.copytree(template, arguments.app, dirs_exist_ok=True)
+    (arguments.app / "model").mkdir(exist_ok=True)
+    for bundle in bundles:
+        link = arguments.app / "model" / bundle.name
+        if link.is_symlink():
+            link.unlink()
+        link.symlink_to(bundle, target_is_directory=True)
+
+    # Without zoo_source it would ask the model zoo, and without --host it would listen everywhere.
+    settings = {"models": ",".join(bundle.name for bundle in bundles), "zoo_source": "local", "sam2": "false"}
+    command = [sys.executable, "-m", "monailabel.main", "start_server", "--host", "127.0.0.1"]
+    command += [
+        "--port",
+        str(arguments.port),
+        "--app",
+        str(arguments.app),
+        "--studies",
+        str(arguments.studies),
+    ]
+    command += [word for setting in settings.items() for word in ("--conf", *setting)]
+    # By default any web page open in the user's browser could read the studies.
+    os.environ.setdefault("MONAI_LABEL_CORS_ORIGINS", f'["http://127.0.0.1:{arguments.port}"]')
+    os.execv(sys.executable, command)

@@ -1,0 +1,61 @@
+"""`cspca stack`: a folder of studies that MONAI Label can serve."""
+
+from argparse import ArgumentParser, Namespace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from analysis.errors import InputError
+from analysis.files import write_table
+from cspca.data import masks
+from cspca.data.dataset import load_dataset
+from cspca.data.geometry import resampled
+from cspca.data.images import read_volume
+from cspca.data.manifest import Case, manifest_table
+from cspca.data.sources import Source
+from cspca.data.stacks import write_stack
+
+_MASK_FOLDERS = {"gland": "glands", "lesion": "labels/final"}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("dataset", type=Path, help="a manifest, or anything that `cspca index` recognises")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+
+
+def run(arguments: Namespace) -> int:
+    cases, out = load_dataset(arguments.dataset), arguments.out
+    if out.exists() and any(out.iterdir()):
+        raise InputError(f"{out}: is not empty, and may hold labels drawn by hand; choose another --out")
+    stacked = []
+    with ThreadPoolExecutor(4) as pool:
+        jobs = [pool.submit(_stack, case, out) for case in cases]
+        for case, job in zip(cases, tqdm(jobs, desc="Stacking", unit="study"), strict=True):
+            try:
+                stacked.append(job.result())
+            except InputError as error:
+                tqdm.write(f"{case.case_id} failed: {error}")
+    if stacked:
+        write_table(out / "manifest.csv", manifest_table(stacked, out))
+    print(f"Wrote {len(stacked)} of {len(cases)} studies to {out}")
+    return 0 if len(stacked) == len(cases) else 1
+
+
+def _stack(case: Case, out: Path) -> Case:
+    if case.t2w is None:
+        raise InputError("no t2w is named")
+    volumes = {name: read_volume(source, name) for name, source in case.sources.items()}
+    t2w, name = volumes.pop("t2w"), f"{case.case_id}.nii.gz"
+    drawn = {kind: masks.as_mask(volumes.pop(kind)) for kind in _MASK_FOLDERS if kind in volumes}
+    if lesion := drawn.get("lesion"):
+        masks.voxels_on_scan(lesion, t2w.grid)  # Refuses one that would come out empty, and so negative.
+    write_stack(out / name, t2w, {key: resampled(volume, t2w.grid) for key, volume in volumes.items()})
+    paths = dict.fromkeys(["t2w", *volumes], out / name)
+    for kind, mask in drawn.items():
+        paths[kind] = out / _MASK_FOLDERS[kind] / name
+        array = np.zeros(t2w.grid.shape) if mask is None else resampled(mask, t2w.grid, nearest=True)
+        t2w.grid.write_nifti(paths[kind], (array > 0).astype(np.uint8))
+    return replace(case, **{kind: Source(path) for kind, path in paths.items()})  # type: ignore[arg-type]

@@ -1,0 +1,34 @@
+"""A study as one 4D NIfTI, which is all that MONAI Label can hand to a bundle."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from analysis.errors import InputError
+from analysis.prepared import PHANTOM_MARK, SEQUENCES
+from cspca.data.volume import Volume
+
+_MARK = re.compile(r"cspca (?:phantom )?stack: (\S+)")
+
+
+def stacked_sequences(description: str) -> list[str]:
+    """What each volume holds, from a NIfTI's `descrip`: "-" for a gap, and nothing if it is no stack."""
+    match = _MARK.fullmatch(description)
+    return match[1].split(",") if match else []
+
+
+def volume_index(description: str, sequence: str, path: Path) -> int:
+    names = stacked_sequences(description)
+    if sequence not in names:
+        raise InputError(f"{path}: this stack holds {', '.join(names)}, and no {sequence or 'single volume'}")
+    return names.index(sequence)
+
+
+def write_stack(path: Path, t2w: Volume, aligned: dict[str, np.ndarray]) -> None:
+    """`aligned` holds the diffusion sequences on the T2W's grid."""
+    arrays = aligned | {"t2w": t2w.array}
+    volumes = [arrays.get(name, np.zeros(t2w.grid.shape)) for name in SEQUENCES]
+    mark = PHANTOM_MARK if t2w.description.startswith(PHANTOM_MARK) else "cspca"
+    names = ",".join(name if name in arrays else "-" for name in SEQUENCES)
+    t2w.grid.write_nifti(path, np.stack(volumes, dtype=np.float32), f"{mark} stack: {names}")
