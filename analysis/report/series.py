@@ -143,7 +143,7 @@ class Series:
 
     @property
     def shifts(self) -> dict[str, bool]:
-        """The runs' sentences on how the scans differ from the training scans, and whether any sequence moved."""
+        """Each sentence that compares the scans with the training scans, and whether a sequence moved."""
         shifts = filter(None, (each.run.header.get("shift") for each in self.runs))
         return {shift["summary"]: bool(shift["moved"]) for shift in shifts}
 

@@ -1,0 +1,1 @@
+"""The evidence head's inputs, training and outputs."""

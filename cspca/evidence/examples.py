@@ -1,0 +1,64 @@
+"""The lesions and benign regions that the head learns from, pooled once."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import DataLoader, Dataset
+from torch import Tensor
+from tqdm import tqdm
+
+from analysis.evidence import CLASSES, TARGETS, UNGRADED
+from analysis.region_table import lesion_voxels, lesions_and_mirrors
+from cspca.evidence.pooling import KeepFeatures
+from cspca.evidence.regions import input_width, measure, scanned, true_class
+from cspca.networks.evidence import EvidenceNetwork, split_outputs
+from cspca.workflows.inferer import FieldInferer
+from cspca.workflows.transforms import one_study
+
+
+class PooledRegions(torch.utils.data.Dataset):
+    """`data` and `transform` are those of a dataset of studies; the items are the regions of those studies.
+
+    An item's `image` is the head's input. Its `label` is the six contrasts, NaN where undefined, followed
+    by 1 for each class that it may be.
+    """
+
+    def __init__(
+        self,
+        data: list[dict[str, Any]],
+        transform: Any,
+        network: EvidenceNetwork,
+        inferer: FieldInferer,
+        num_workers: int = 0,
+    ) -> None:
+        cancers = Dataset([item for item in data if item["prepared"].label], transform)
+        studies = DataLoader(cancers, num_workers=num_workers, collate_fn=one_study)
+        inputs, labels = [torch.empty(0, input_width(network.backbone.feature_channels[1]))], []
+        keeper = KeepFeatures(inferer)
+        for item in tqdm(studies, desc="Pooling features", unit="study"):
+            study, grade = item["study"], item["prepared"].case.grade
+            if named := scanned(lesions_and_mirrors(study), study):
+                keeper(item["image"].to(network.provenance.device), network)
+                measured = measure(
+                    [each.region for each in named], study, keeper.features, lesion_voxels(study)
+                )
+                inputs.append(measured.inputs)
+                for each, contrasts in zip(named, measured.contrasts, strict=True):
+                    labels.append([*contrasts.values(), *_allowed(true_class(each, study, grade))])
+        self.inputs = torch.cat(inputs)
+        self.labels = torch.from_numpy(np.array(labels, np.float32).reshape(-1, len(TARGETS) + len(CLASSES)))
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, index: int | slice) -> dict[str, Tensor]:
+        return {"image": self.inputs[index], "label": self.labels[index]}
+
+    def inputs_of(self, kind: str) -> Tensor:
+        _, allowed = split_outputs(self.labels)
+        return self.inputs[allowed[:, 0] == (kind == "benign")]
+
+
+def _allowed(truth: str) -> list[bool]:
+    return [name == truth or (truth == UNGRADED and name != CLASSES[0]) for name in CLASSES]

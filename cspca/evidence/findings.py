@@ -1,0 +1,63 @@
+"""Explaining a study's findings, without its ground truth."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from analysis.decision import MIN_VOLUME_MM3, detections, min_voxels
+from analysis.evidence import CLASSES, TARGETS
+from analysis.findings import describe_findings
+from analysis.masks import Region, numbered
+from analysis.prepared import PreparedStudy
+from cspca.evidence.pooling import FeatureMaps, KeepFeatures
+from cspca.evidence.regions import Measured, measure
+from cspca.networks.evidence import REFERENCE_KINDS, EvidenceHead, EvidenceNetwork, split_outputs
+from cspca.workflows.inferer import FieldInferer, log_odds
+
+
+def explain_study(
+    network: EvidenceNetwork,
+    study: PreparedStudy,
+    image: Tensor,
+    inferer: FieldInferer,
+    threshold: float,
+    min_volume_mm3: float = MIN_VOLUME_MM3,
+) -> tuple[Tensor, list[dict[str, Any]]]:
+    """The two-channel logits for `image`, a batch of one, and its findings as `findings.json` holds them."""
+    keeper = KeepFeatures(inferer)
+    logits = keeper(image, network)
+    values = np.where(study.inside, log_odds(logits)[0, 0].cpu().numpy(), -np.inf)
+    regions = detections(values, special.logit(threshold), min_voxels(study.grid.voxel_mm3, min_volume_mm3))
+    explain = partial(explain_findings, network.head, study, keeper.features)
+    return logits, describe_findings(regions, values, study.grid, explain)
+
+
+def explain_findings(
+    head: EvidenceHead, study: PreparedStudy, features: FeatureMaps, findings: list[Region]
+) -> list[dict[str, Any]]:
+    return predict(head, measure(findings, study, features, numbered(findings, study.grid.shape) > 0))
+
+
+@torch.no_grad()
+def predict(head: EvidenceHead, measured: Measured) -> list[dict[str, Any]]:
+    """What the head says of each region. A contrast that cannot be measured is not predicted either."""
+    outputs = head(measured.inputs.to(head.mean.device))
+    contrasts, logits = (each.cpu().double() for each in split_outputs(outputs))
+    rows = contrasts.tolist(), logits.softmax(1).tolist(), head.percentiles(outputs).tolist()
+    return [
+        {
+            "measured_contrast": known,
+            "predicted_contrast": {
+                name: None if known[name] is None else ratio
+                for name, ratio in zip(TARGETS, ratios, strict=True)
+            },
+            "class_probability": dict(zip(CLASSES, probabilities, strict=True)),
+            "evidence": 1 - probabilities[0],
+            "evidence_percentile": dict(zip(REFERENCE_KINDS, places, strict=True)),
+        }
+        for known, ratios, probabilities, places in zip(measured.contrasts, *rows, strict=True)
+    ]

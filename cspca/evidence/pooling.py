@@ -1,0 +1,64 @@
+"""Averaging a backbone's features over regions, whatever their stride and however many fields there are."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.inferers import Inferer
+from torch import Tensor
+
+from analysis.masks import Box, Region
+from cspca.workflows.inferer import FieldInferer, field_slices
+
+
+class FeatureMaps:
+    """A study's features: for each field, an array (channels, *cells) that is stretched over the field's box."""
+
+    def __init__(self, shape: Sequence[int], boxes: Sequence[Box], maps: Sequence[np.ndarray]) -> None:
+        self.fields = list(zip(boxes, maps, strict=True))
+        self.channels = len(maps[0])
+        self.coverage = np.zeros(shape, dtype=np.float32)
+        for box in boxes:
+            self.coverage[box] += 1
+
+    def pool(self, region: Region) -> np.ndarray:
+        """The mean over the region's voxels, each averaged over the fields that hold it; NaN if it is empty."""
+        if not region.size:
+            return np.full(self.channels, np.nan)
+        weights = region.mask / self.coverage[region.box] / region.size
+        total = np.zeros(self.channels)
+        for box, features in self.fields:
+            shares = map(_shares, region.box, box, features.shape[1:])
+            cells = np.einsum("zyx,az,by,cx->abc", weights, *shares, optimize=True)
+            total += features[:, cells > 0] @ cells[cells > 0]
+        return total
+
+
+def _shares(voxels: slice, field: slice, cells: int) -> np.ndarray:
+    """Along one axis, how much of each voxel lies in each of the field's cells, shaped (cells, voxels)."""
+    edges = np.linspace(field.start, field.stop, cells + 1)[:, None]
+    starts = np.arange(voxels.start, voxels.stop)
+    return (np.minimum(edges[1:], starts + 1) - np.maximum(edges[:-1], starts)).clip(min=0)
+
+
+class KeepFeatures(Inferer):
+    """Gives the logits that `inferer` gives, and keeps that study's dec2 in `features`."""
+
+    features: FeatureMaps
+
+    def __init__(self, inferer: FieldInferer) -> None:
+        self.inferer = inferer
+
+    @torch.no_grad()
+    def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Tensor:
+        maps = []
+
+        def predict(field: Tensor) -> Tensor:
+            features = network.backbone.features(field)
+            maps.append(features.dec2[0].float().cpu().numpy())
+            return features.logits
+
+        logits, shape = self.inferer(inputs, predict), inputs.shape[2:]
+        self.features = FeatureMaps(shape, field_slices(shape, self.inferer.field), maps)
+        return logits
