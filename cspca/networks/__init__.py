@@ -4,6 +4,7 @@ from analysis.errors import InputError
 from cspca.networks.base import Backbone, Features, Network
 from cspca.networks.mamba import Mamba, MigfMamba
 from cspca.networks.nnunet import MigfNnUNet, NnUNet
+from cspca.networks.own import OwnNetwork
 from cspca.networks.refinement import RefinedNetwork
 from cspca.networks.unet import MonaiUNet
 
@@ -13,6 +14,7 @@ __all__ = [
     "Backbone",
     "Features",
     "Network",
+    "OwnNetwork",
     "RefinedNetwork",
     "build_backbone",
 ]
@@ -30,5 +32,8 @@ BACKBONES: dict[str, type[Backbone]] = {
 def build_backbone(name: str = DEFAULT_BACKBONE) -> Backbone:
     """An untrained backbone."""
     if name not in BACKBONES:
-        raise InputError(f"there is no backbone {name!r}; choose from {', '.join(BACKBONES)}")
+        raise InputError(
+            f"there is no backbone {name!r}; choose from {', '.join(BACKBONES)}. "
+            "A network of your own needs its config as a second --config_file."
+        )
     return BACKBONES[name]()

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from analysis.errors import InputError
+from cspca.networks.layers import is_exporting
+
 PROVENANCE_BYTES = 32768
 GLAND_FINDER = "gland_finder."
 """Names the tensors of a separate small network that travels in the same file."""
@@ -15,18 +18,28 @@ class Network(nn.Module):
     """A network whose state dict carries its own provenance and never loads in part."""
 
     provenance: Tensor
+    holds_trained_weights = False
 
     def __init__(self) -> None:
         super().__init__()
         # Zero-padded JSON. The size is fixed because monai.bundle.load skips tensors of another shape.
         self.register_buffer("provenance", torch.zeros(PROVENANCE_BYTES, dtype=torch.uint8))
+        self.register_forward_pre_hook(_refuse_untrained_export)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         own = {name: tensor for name, tensor in state_dict.items() if GLAND_FINDER not in name}
         # MONAI Label asks for strict=False, and would then run with random layers.
-        return super().load_state_dict(own, strict=True, assign=assign)
+        loaded = super().load_state_dict(own, strict=True, assign=assign)
+        # Noted now, because an exporter hides the values of tensors.
+        self.holds_trained_weights = bool(self.provenance.any())
+        return loaded
+
+
+def _refuse_untrained_export(network: Network, _inputs: Any) -> None:
+    if is_exporting() and not network.holds_trained_weights:
+        raise InputError("these weights are untrained (they carry no provenance), so they are not exported")
 
 
 class Features(NamedTuple):

@@ -1,12 +1,25 @@
 """Convolution and normalisation that stay in channels-last memory, where PyTorch's own would leave it."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 
+def is_exporting() -> bool:
+    """Whether a graph is being recorded for another runtime, which knows only standard operators."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager:
+    # Even an idle autocast block would be recorded in an exported graph, and slow the exporter down.
+    kind = tensor.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
 def channels_last(tensor: Tensor) -> Tensor:
-    return tensor.to(memory_format=torch.channels_last_3d)
+    return tensor if is_exporting() else tensor.to(memory_format=torch.channels_last_3d)
 
 
 def convolve(inputs: Tensor, weight: Tensor) -> Tensor:
@@ -19,11 +32,13 @@ def convolve(inputs: Tensor, weight: Tensor) -> Tensor:
 
 
 def _one_dnn_is_usable() -> bool:
-    return torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
+    return torch.backends.mkldnn.is_available() and not (torch.is_autocast_enabled("cpu") or is_exporting())
 
 
 def instance_norm(inputs: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
     """Batch norm of one sample is instance norm, and has channels-last kernels in both directions."""
+    if is_exporting():
+        return F.instance_norm(inputs, weight=weight, bias=bias)
     if len(inputs) == 1:
         return F.batch_norm(inputs, None, None, weight, bias, training=True)
     return torch.cat([instance_norm(sample, weight, bias) for sample in inputs.split(1)])
@@ -50,7 +65,7 @@ class Float32Conv(nn.Conv3d):
         super().__init__(in_channels, out_channels, 1, bias=bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        with torch.autocast(inputs.device.type, enabled=False):
+        with without_autocast(inputs):
             return pointwise(inputs.float(), self)
 
 

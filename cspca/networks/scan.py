@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+
+from cspca.networks.layers import is_exporting, without_autocast
 
 CPU_CHUNK_STATES = 2**18
 GPU_CHUNK_STATES = 2**24
@@ -22,11 +25,34 @@ def selective_scan(signal: Tensor, step: Tensor, rate: Tensor, write: Tensor, re
     `signal` and `step` (not negative) are (batch, tokens, width), `write` and `read` (batch, tokens, states)
     and `rate` (negative) is (states, width). It computes in `rate`'s precision under any autocast.
     """
-    with torch.autocast(signal.device.type, enabled=False):
+    with without_autocast(signal):
         signal, step, write, read = (
             each.to(rate.dtype).transpose(0, 1).contiguous() for each in (signal, step, write, read)
         )
-        return _Scan.apply(signal * step, step, rate, write, read).transpose(0, 1)
+        scan = _exportable_scan if is_exporting() else _Scan.apply
+        return scan(signal * step, step, rate, write, read).transpose(0, 1)
+
+
+def _exportable_scan(drive: Tensor, step: Tensor, rate: Tensor, write: Tensor, read: Tensor) -> Tensor:
+    """In one chunk, with no slices and nothing in place: those make a graph that takes minutes to export."""
+    tokens = len(drive)
+    to_power_of_two = (0, 0, 0, 0, 0, 2 ** (tokens - 1).bit_length() - tokens)
+    drive, step, write, read = (F.pad(each, to_power_of_two) for each in (drive, step, write, read))
+    decay, values = _decay(step, rate), _outer(write, drive)
+    before = _states_before(decay.flatten(1), values.flatten(1)).view_as(values)
+    return _over_states(values + decay * before, read)[:tokens]
+
+
+def _states_before(decay: Tensor, values: Tensor) -> Tensor:
+    """Blelloch's scan: the state that each row starts from."""
+    rows, size = map(int, values.shape)
+    if rows == 1:
+        return torch.zeros_like(values)
+    (early_decay, late_decay), (early, late) = (
+        each.view(-1, 2 * size).chunk(2, 1) for each in (decay, values)
+    )
+    before = _states_before((early_decay * late_decay).clamp_min(MIN_DECAY), late + late_decay * early)
+    return torch.cat([before, early + early_decay * before], dim=1).view(rows, size)
 
 
 class _Scan(torch.autograd.Function):
@@ -47,7 +73,7 @@ class _Scan(torch.autograd.Function):
         drive, step, rate, write, read, *starts = ctx.saved_tensors
         d_drive, d_step, d_rate, d_write, d_read = map(torch.zeros_like, (drive, step, rate, write, read))
         d_output, d_start = d_output.contiguous(), torch.zeros_like(starts[0])
-        with torch.autocast(drive.device.type, enabled=False):
+        with without_autocast(drive):
             for chunk, start in reversed(list(zip(_chunks(drive, rate), starts, strict=True))):
                 decay, states = _states(drive[chunk], step[chunk], rate, write[chunk], start)
                 d_read[chunk] = _over_width(states, d_output[chunk])
@@ -73,7 +99,7 @@ def _chunks(drive: Tensor, rate: Tensor) -> list[slice]:
 
 def _states(drive: Tensor, step: Tensor, rate: Tensor, write: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
     """The decay and the state at each token of a chunk, both (tokens, batch, states, width)."""
-    decay = (step.unsqueeze(2) * rate).clamp_min_(math.log(MIN_DECAY)).exp_()
+    decay = _decay(step, rate)
     states = _outer(write, drive)
     states[0].addcmul_(decay[0], start)
     _accumulate(decay, states)
@@ -94,6 +120,10 @@ def _accumulate_backwards(decay: Tensor, values: Tensor) -> None:
         values[1:-1:2].addcmul_(decay[2::2], values[2::2])
         _accumulate_backwards(_paired(decay), values[1::2])
         values[:-1:2].addcmul_(decay[1::2], values[1::2])
+
+
+def _decay(step: Tensor, rate: Tensor) -> Tensor:
+    return (step.unsqueeze(2) * rate).clamp_min_(math.log(MIN_DECAY)).exp_()
 
 
 def _paired(decay: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from monai.networks.nets import UNet
 from torch import Tensor, nn
 
 from cspca.networks.base import Backbone, Features
+from cspca.networks.layers import without_autocast
 from cspca.networks.padding import features_over_field, pad_to_multiple
 
 WIDTHS = (32, 64, 128, 256, 512, 1024)
@@ -24,7 +25,7 @@ class MonaiUNet(Backbone):
         down, skip, up = self.unet.model.children()
         hidden = down(pad_to_multiple(image, TOTAL_STRIDE))
         decoded = _decode(skip, hidden, levels=3)
-        with torch.autocast(image.device.type, enabled=False):
+        with without_autocast(image):
             logits = up(torch.cat([hidden, decoded[0]], dim=1).float())
         return features_over_field(Features(logits, *decoded), FEATURE_STRIDES, image.shape[2:])
 

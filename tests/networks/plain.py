@@ -40,8 +40,11 @@ def backbone(net, x):
 
 def refined(net, x):
     with torch.no_grad():
-        logits, dec1, dec2, dec3 = backbone(net.backbone, x)
-    head = net.head
+        features = backbone(net.backbone, x)
+    return refine(net.head, *features)
+
+
+def refine(head, logits, dec1, dec2, dec3):
     projected = (conv(head.project_dec2, dec2), conv(head.project_dec3, dec3))
     joined = torch.cat(
         [dec1, *(F.interpolate(each, dec1.shape[2:], mode="trilinear") for each in projected)], 1
@@ -58,3 +61,11 @@ def recurrence(signal, step, rate, write, read):
         state = (dt[:, None] * rate).exp() * state + (dt * u)[:, None] * b[:, :, None]
         outputs.append((state * c[:, :, None]).sum(1))
     return torch.stack(outputs, dim=1)
+
+
+def mixer(layer, tokens):
+    normed = layer.norm(tokens)
+    u = F.silu(layer.context(F.pad(layer.signal(normed).mT, (3, 0))).mT)
+    b, c = layer.write_and_read(u).split(16, dim=-1)
+    y = recurrence(u, F.softplus(layer.step(u)), -layer.log_rate.exp(), b, c) + layer.pass_through * u
+    return tokens + layer.output(y * F.silu(layer.gate(normed)))
