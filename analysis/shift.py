@@ -122,7 +122,7 @@ def _summary(
         moved.append(f"most scores lie {scores['moved']} the tune set's range")
     if moved:
         return (
-            f"Compared with the training data, {' and '.join(moved)}, so calibrate on labelled studies "
+            f"Compared with the training data, {', '.join(moved)}; calibrate on labelled studies "
             "from this site before relying on the threshold."
         )
     if not studies:

@@ -207,9 +207,14 @@ def _report(
 
 def _measurements(segmentation: Dataset, number: int, segment: _Segment) -> Any:
     sr = require_highdicom().sr
+    # Not `from_segmentation`, which fails when there is only one segment.
+    source = sr.SourceSeriesForSegmentation(segmentation.ReferencedSeriesSequence[0].SeriesInstanceUID)
+    reference = sr.ReferencedSegment(
+        segmentation.SOPClassUID, segmentation.SOPInstanceUID, number, source_series=source
+    )
     return sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
         tracking_identifier=sr.TrackingIdentifier(segment.uid, segment.label),
-        referenced_segment=sr.ReferencedSegment.from_segmentation(segmentation, number),
+        referenced_segment=reference,
         finding_type=codes.SCT.Lesion,
         finding_sites=[sr.FindingSite(codes.SCT.Prostate)],
         measurements=[

@@ -15,8 +15,9 @@ import pytest
 from scipy import ndimage
 
 from analysis.errors import InputError
+from analysis.files import write_table
 from analysis.run_writer import DEMO_MARK, CaseInfo, RunWriter
-from cspca.data.manifest import Case
+from cspca.data.manifest import Case, manifest_table
 from cspca.data.preparation import Preparation, prepare_study
 from cspca.data.sources import Source
 from cspca.dicom_output import write_dicom
@@ -92,8 +93,12 @@ def points_by_segment(segmentation):
     points = {}
     for frame, groups in zip(frames, segmentation.PerFrameFunctionalGroupsSequence, strict=True):
         offsets = np.argwhere(frame) @ np.array([row_mm * down_column, column_mm * along_row])
-        number = groups.SegmentIdentificationSequence[0].ReferencedSegmentNumber
-        points.setdefault(number, []).extend(offsets + groups.PlanePositionSequence[0].ImagePositionPatient)
+        # What all frames have in common is stored once.
+        segment, plane = (
+            (groups.get(name) or shared.get(name))[0]
+            for name in ("SegmentIdentificationSequence", "PlanePositionSequence")
+        )
+        points.setdefault(segment.ReferencedSegmentNumber, []).extend(offsets + plane.ImagePositionPatient)
     return {number: np.array(each) for number, each in points.items()}
 
 
@@ -158,6 +163,15 @@ def test_an_enhanced_file_with_shuffled_frames(tmp_path, case, study, t2w):
     assert_matches_nifti(case_dir)
 
 
+@pytest.mark.parametrize("slices", [1, 3])
+def test_a_single_finding(tmp_path, case, study, slices):
+    lesion = np.zeros_like(study.lesion)
+    lesion[14 : 14 + slices, 60:66, 60:66] = 1
+    write_dicom(case, case_dir := results(tmp_path, replace(study, lesion=lesion), cube=-9), REAL)
+    assert_matches_nifti(case_dir)
+    assert measurements(case_dir)["Finding 1"]["Volume"] == pytest.approx(slices * 36 * 0.75)
+
+
 def test_saturated_findings_stay_apart(tmp_path, case, study):
     write_dicom(case, case_dir := results(tmp_path, study, lesion=30, cube=40), REAL)
     findings = json.loads((case_dir / "findings.json").read_text())["findings"]
@@ -191,3 +205,12 @@ def test_only_dicom_input_needs_highdicom(tmp_path, case, monkeypatch):
     assert not write_dicom(replace(case, t2w=case.gland), tmp_path, REAL)
     with pytest.raises(InputError, match="pip install highdicom"):
         write_dicom(case, tmp_path, REAL)
+
+
+def test_the_inference_config_writes_dicom_on_request(tmp_path, site, case):
+    write_table(tmp_path / "manifest.csv", manifest_table([case], tmp_path))
+    options = {"dicom_output": True, "allow_demo_weights": True, "threshold": 0.001}
+    case_dir = site.run("p2a_refine", "inference", dataset_dir=tmp_path / "manifest.csv", **options) / "px"
+    assert nib.load(case_dir / "detection.nii.gz").get_fdata().any()
+    assert_matches_nifti(case_dir)
+    assert DEMO_MARK in measurements(case_dir)
