@@ -225,3 +225,14 @@ def test_a_truncated_damaged_or_huge_zip_is_refused(tmp_path, exports, bundle, c
         assert_refused(tmp_path / "bad.zip", bundle, capsys, "truncated, damaged or not a zip")
     monkeypatch.setattr("cspca.handoff.archive.MAX_EXPORT_BYTES", 1000)
     assert_refused(exports / "head.zip", bundle, capsys, "over the limit")
+
+
+def test_an_evidence_head_travels_too(tmp_path, site, cohort, unseen):
+    site.run("p2b_evidence", "train", dataset_dir=cohort, recipe="demo", epochs=1)
+    folder, sent = site.folder / "bundles/p2b_evidence", site.state("p2b_evidence")
+    assert cspca("export", folder, "--out", tmp_path / "head.zip", "--head_only") == 0
+    assert (tmp_path / "head.zip").stat().st_size < 1e6
+    shutil.rmtree(folder / "models")
+    assert cspca("attach", tmp_path / "head.zip", "--bundle", folder) == 0
+    torch.testing.assert_close(site.state("p2b_evidence"), sent, rtol=0, atol=0)
+    assert len(Run.load(site.run("p2b_evidence", "evaluate", dataset_dir=unseen)).scored) == 4
