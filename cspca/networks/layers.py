@@ -24,6 +24,9 @@ def channels_last(tensor: Tensor) -> Tensor:
 
 def convolve(inputs: Tensor, weight: Tensor) -> Tensor:
     """A bias-free 3x3x3 convolution that keeps the size."""
+    if is_exporting():
+        # Given no bias, the ONNX exporter makes one of a shape that ONNX Runtime rejects.
+        return F.conv3d(inputs, weight, weight.new_zeros(len(weight)), padding=1)
     weight = channels_last(weight)
     # For one float32 sample with few channels or slices, F.conv3d picks a kernel 2 to 4 times slower.
     if inputs.is_cpu and inputs.dtype == torch.float32 and _one_dnn_is_usable():
@@ -32,7 +35,7 @@ def convolve(inputs: Tensor, weight: Tensor) -> Tensor:
 
 
 def _one_dnn_is_usable() -> bool:
-    return torch.backends.mkldnn.is_available() and not (torch.is_autocast_enabled("cpu") or is_exporting())
+    return torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
 
 
 def instance_norm(inputs: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from cspca.networks.layers import is_exporting, without_autocast
 
-CPU_CHUNK_STATES = 2**18
+CPU_CHUNK_STATES = 2**19
 GPU_CHUNK_STATES = 2**24
 # Far below float32's precision. Without a floor, products of decays turn denormal, which stalls a CPU.
 MIN_DECAY = 1e-15
