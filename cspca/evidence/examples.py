@@ -12,7 +12,7 @@ from analysis.evidence import CLASSES, TARGETS, UNGRADED
 from analysis.region_table import lesion_voxels, lesions_and_mirrors
 from cspca.evidence.pooling import KeepFeatures
 from cspca.evidence.regions import input_width, measure, scanned, true_class
-from cspca.networks.evidence import EvidenceNetwork, split_outputs
+from cspca.networks.evidence import GEOMETRY_WIDTH, EvidenceNetwork, split_outputs
 from cspca.workflows.inferer import FieldInferer
 from cspca.workflows.transforms import one_study
 
@@ -58,6 +58,22 @@ class PooledRegions(torch.utils.data.Dataset):
     def inputs_of(self, kind: str) -> Tensor:
         _, allowed = split_outputs(self.labels)
         return self.inputs[allowed[:, 0] == (kind == "benign")]
+
+
+def with_plain_opposites(examples: PooledRegions, variant: str) -> torch.utils.data.Dataset:
+    """For the head that sees mirrors, each region once more, with its ring standing in for its mirror.
+
+    Every benign region faces a cancer. From those alone the head learns that a region which faces ordinary
+    tissue is not benign, and gives ordinary tissue high evidence.
+    """
+    if variant != "context_aware":
+        return examples
+    inputs, labels = examples.inputs.clone(), examples.labels.clone()
+    _, ring, mirror = inputs[:, GEOMETRY_WIDTH:].chunk(3, dim=1)
+    mirror.copy_(ring)
+    for column, name in enumerate(TARGETS):
+        labels[:, column] = labels[:, TARGETS.index(name.replace("mirror", "ring"))]
+    return examples + Dataset([{"image": x, "label": y} for x, y in zip(inputs, labels, strict=True)])
 
 
 def _allowed(truth: str) -> list[bool]:

@@ -13,7 +13,7 @@ from cspca.workflows.inferer import FieldInferer, field_slices
 
 
 class FeatureMaps:
-    """A study's features: for each field, an array (channels, *cells) that is stretched over the field's box."""
+    """A study's features: for each field, an array (channels, *cells) that is stretched over its box."""
 
     def __init__(self, shape: Sequence[int], boxes: Sequence[Box], maps: Sequence[np.ndarray]) -> None:
         self.fields = list(zip(boxes, maps, strict=True))
@@ -23,7 +23,7 @@ class FeatureMaps:
             self.coverage[box] += 1
 
     def pool(self, region: Region) -> np.ndarray:
-        """The mean over the region's voxels, each averaged over the fields that hold it; NaN if it is empty."""
+        """The mean over the voxels, each averaged over the fields that hold it; NaN if there are none."""
         if not region.size:
             return np.full(self.channels, np.nan)
         weights = region.mask / self.coverage[region.box] / region.size

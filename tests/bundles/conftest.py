@@ -21,6 +21,7 @@ def trained(tmp_path_factory, cohort):
     site = Site(tmp_path_factory.mktemp("trained"))
     site.run("backbone_a2", "train", dataset_dir=cohort, **QUICK)
     site.run("p2a_refine", "train", dataset_dir=cohort, recipe="demo", epochs=2, false_positive_above=0.02)
+    site.run("p2b_evidence", "train", dataset_dir=cohort, **QUICK)
     return site
 
 
