@@ -19,7 +19,7 @@ class MonaiUNet(Backbone):
 
     def __init__(self) -> None:
         super().__init__()
-        self.unet = UNet(3, 3, 2, WIDTHS, STRIDES)
+        self.unet = UNet(3, 3, 2, WIDTHS, STRIDES)  # type: ignore[arg-type]  # It takes strides per axis too.
 
     def features(self, image: Tensor) -> Features:
         down, skip, up = self.unet.model.children()

@@ -15,7 +15,7 @@ from tests.bundles.site import refused
 onnxruntime = pytest.importorskip("onnxruntime")
 
 SHAPE = [1, 3, 8, 24, 24]
-CONVERTER = {"input_names": ["image"], "output_names": ["pred"], "external_data": False, "optimize": False}
+CONVERTER = {"input_names": ["image"], "output_names": ["pred"], "external_data": False}
 
 
 def arguments(site, bundle, filepath, **changes):
@@ -56,10 +56,10 @@ def refined(site, image):
     return network.requires_grad_(False)
 
 
-@pytest.mark.parametrize("bundle", ["backbone_a2", "p2a_refine"])
-def test_onnx_runtime_matches_pytorch(site, refined, image, tmp_path, bundle):
+@pytest.mark.parametrize(("bundle", "more"), [("backbone_a2", {"optimize": False}), ("p2a_refine", {})])
+def test_onnx_runtime_matches_pytorch(site, refined, image, tmp_path, bundle, more):
     path = tmp_path / "model.onnx"
-    monai.bundle.onnx_export(**arguments(site, bundle, path), converter_kwargs=dict(CONVERTER))
+    monai.bundle.onnx_export(**arguments(site, bundle, path), converter_kwargs=CONVERTER | more)
     network = refined if bundle == "p2a_refine" else refined.backbone
     torch.testing.assert_close(run_onnx(path, image), network(image), atol=2e-3, rtol=0)
 
@@ -76,7 +76,7 @@ def test_the_selective_scan_exports(tmp_path):
     torch.manual_seed(0)
     mixer, (example, grid) = Mixer(4).eval(), torch.randn(2, 2, 1, 3, 7, 4)
     mixer.step.bias -= 4  # A long memory, so that every level of the scan counts.
-    torch.onnx.export(mixer, (example,), tmp_path / "mixer.onnx", **CONVERTER)
+    torch.onnx.export(mixer, (example,), tmp_path / "mixer.onnx", optimize=False, **CONVERTER)
     torch.testing.assert_close(run_onnx(tmp_path / "mixer.onnx", grid), mixer(grid))
 
 
