@@ -68,7 +68,7 @@ def jobs(options: argparse.Namespace, cache_dir: Path) -> Iterator[tuple[str, Ru
         lambda _: torch.cat([plain.refine(theirs.head, *features), features[0]], dim=1),
         partial(ours, with_bare=True),
     )
-    step = partial(training_step, loss=RefinementLoss(2.0, 0.01), label=label)
+    step = partial(training_step, loss=RefinementLoss(2.0, 0.9, 0.01), label=label)
     yield "Refinement step", step(slow, theirs.head), step(fast, ours.head)
 
     image, label = sample(2, options.patch)
