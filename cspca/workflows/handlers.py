@@ -116,7 +116,8 @@ class TrainingLog:
         table = pd.DataFrame(means).T.join(tuned, how="outer")
         write_table(self.path, table.reset_index(names="epoch"))
         assert self.bar is not None
-        self.bar.set_postfix(loss=table["loss"].iloc[-1], tune_auroc=table.iloc[-1].get("tune_auroc"))
+        latest = table.iloc[-1].filter(["loss", "tune_auroc", "tune_loss"]).dropna()
+        self.bar.set_postfix(dict(zip(latest.index, latest, strict=True)), refresh=False)
 
 
 class Resume:

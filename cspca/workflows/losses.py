@@ -29,9 +29,9 @@ class BackboneLoss(nn.Module):
 class RefinementLoss(nn.Module):
     """Focal loss plus the mean squared residual. Takes the refined logits followed by the bare ones."""
 
-    def __init__(self, gamma: float, residual_weight: float) -> None:
+    def __init__(self, gamma: float, lesion_weight: float, residual_weight: float) -> None:
         super().__init__()
-        self.focal = FocalLoss(gamma=gamma)
+        self.focal = FocalLoss(gamma=gamma, alpha=lesion_weight)
         self.residual_weight = residual_weight
 
     def forward(self, logits: Tensor, label: Tensor) -> Tensor:

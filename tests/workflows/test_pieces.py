@@ -35,8 +35,8 @@ def test_backbone_loss_by_hand_ignores_padding():
 def test_refinement_loss_by_hand_ignores_padding():
     refined = logits(0.8, 0.4, 0.99)
     bare = refined - torch.tensor([1.0, 3.0, 50.0])
-    focal = -(0.2**2 * math.log(0.8) + 0.4**2 * math.log(0.6)) / 2
-    loss = RefinementLoss(2, 0.1)(torch.cat([refined, bare], dim=1), LABEL)
+    focal = -(0.9 * 0.2**2 * math.log(0.8) + 0.1 * 0.4**2 * math.log(0.6)) / 2
+    loss = RefinementLoss(2, 0.9, 0.1)(torch.cat([refined, bare], dim=1), LABEL)
     assert loss.item() == pytest.approx(focal + 0.1 * (1 + 9) / 2, abs=1e-5)
 
 
