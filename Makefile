@@ -42,4 +42,5 @@ test: lint
 	$(BIN)/pytest
 
 benchmark: install
-	set -e; for script in benchmarks/[!_]*.py; do $(BIN)/python $$script; done
+	$(BIN)/python -m pip install --quiet picai_prep
+	set -e; for name in network_speed preparation analysis_speed; do $(BIN)/python -m benchmarks.$$name; done

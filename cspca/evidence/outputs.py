@@ -18,7 +18,7 @@ from cspca.evidence.regions import measure, scanned, true_class
 from cspca.networks.evidence import EvidenceNetwork
 from cspca.weights import Weights
 from cspca.workflows.inferer import FieldInferer
-from cspca.workflows.outputs import RunFolder, _case_info
+from cspca.workflows.outputs import RunFolder
 from cspca.workflows.selection import study_log_odds
 from cspca.workflows.transforms import Item
 
@@ -42,15 +42,12 @@ class EvidenceRunFolder(RunFolder):
         super().start()
         self.writer.header["variant"] = self.head.variant
 
-    def add(self, engine: Any) -> None:
+    def add(self, engine: Any, explain: Any = None) -> None:
         prepared, study = engine.state.batch["prepared"], engine.state.batch["study"]
-        (logits,) = study_log_odds(engine)
-        explain = partial(explain_findings, self.head, study, self.inferer.features)
-        self.writer.add(_case_info(prepared), study, prepared.path.name, logits, explain=explain)
-        self.bar.update()
+        super().add(engine, explain or partial(explain_findings, self.head, study, self.inferer.features))
         lesions_known = study.lesion is not None or prepared.label == 0
         if self.kind == "evaluation" and lesions_known and prepared.case.case_id not in self.writer.failures:
-            self.regions += self._rows(prepared.case, study, logits)
+            self.regions += self._rows(prepared.case, study, study_log_odds(engine)[0])
 
     def finish(self) -> None:
         if self.kind == "evaluation":

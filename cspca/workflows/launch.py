@@ -15,9 +15,9 @@ from monai.bundle import ConfigWorkflow
 from analysis.errors import InputError
 from cspca.workflows.label import adopt_training_request
 
-_READ_BY_MONAI = {
+_NEED_NO_REFERENCE = {
     *("_meta_", "imports", "initialize", "run", "finalize", "train", "validate", "train::trainer"),
-    *("bundle_root", "device", "dataset_dir", "network_def", "evaluator", "postprocessing"),
+    *("bundle_root", "device", "dataset_dir", "network_def", "evaluator", "postprocessing", "architecture"),
     *("save_execute_config", "is_not_rank0", "tracking_uri", "experiment_name", "run_name"),
 }
 
@@ -64,7 +64,7 @@ def start() -> None:
 def _refuse_unused_settings(config: dict[str, Any]) -> None:
     """MONAI accepts any override. One that nothing refers to can only be a mistake."""
     text = json.dumps(config, default=str).replace("#", "::")
-    used = set(re.findall(r"[@%](\w+)", text)) | set(re.findall(r"[@%](\w+::\w+)", text)) | _READ_BY_MONAI
+    used = set(re.findall(r"[@%](\w+)", text)) | set(re.findall(r"[@%](\w+::\w+)", text)) | _NEED_NO_REFERENCE
     sections = [f"{section}::{key}" for section in ("train", "validate") for key in config.get(section, ())]
     for name in [*config, *sections]:
         if name not in used and not name.startswith("_desc"):

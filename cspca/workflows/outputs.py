@@ -82,9 +82,11 @@ class RunFolder:
                 self.writer.add_failure(_case_info(study), study.reason)
         self.bar = tqdm(total=len(self.cohort.items()), desc="Detecting", unit="study")
 
-    def add(self, engine: Any) -> None:
+    def add(self, engine: Any, explain: Any = None) -> None:
         prepared, study = engine.state.batch["prepared"], engine.state.batch["study"]
-        self.writer.add(_case_info(prepared), study, prepared.path.name, *study_log_odds(engine))
+        self.writer.add(
+            _case_info(prepared), study, prepared.path.name, *study_log_odds(engine), explain=explain
+        )
         self.bar.update()
 
     def finish(self) -> None:

@@ -11,6 +11,7 @@ from scipy import special
 
 from analysis import metrics
 from analysis.decision import critical_threshold, min_voxels
+from cspca.networks import Backbone
 from cspca.workflows.inferer import log_odds
 from cspca.workflows.settings import number_between
 
@@ -57,8 +58,15 @@ class ScoreTuneSet:
         engine.state.metric_details["scores"] = table.drop(columns="dice").to_dict("list")
 
 
+def _learned(network: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A copy of what training changes: all of a backbone, running statistics too, or a head's parameters."""
+    state = network.state_dict(keep_vars=True)
+    whole = isinstance(network, Backbone)
+    return {name: each.detach().cpu().clone() for name, each in state.items() if whole or each.requires_grad}
+
+
 class Selection:
-    """Runs the tune set on request, and holds the trainable parameters of the best epoch so far."""
+    """Runs the tune set on request, and holds the learned tensors of the best epoch so far."""
 
     def __init__(self, evaluator: SupervisedEvaluator) -> None:
         self.evaluator = evaluator
@@ -72,10 +80,7 @@ class Selection:
         self.history[epoch] = self.evaluator.state.metrics
         if not self.parameters or self.is_better(self.history[epoch], self.history[self.epoch]):
             self.epoch, self.scores = epoch, self.evaluator.state.metric_details["scores"]
-            named = self.evaluator.network.named_parameters()
-            self.parameters = {
-                name: each.detach().cpu().clone() for name, each in named if each.requires_grad
-            }
+            self.parameters = _learned(self.evaluator.network)
 
     def is_better(self, candidate: dict[str, float], best: dict[str, float]) -> bool:
         raise NotImplementedError

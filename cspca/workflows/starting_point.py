@@ -25,7 +25,7 @@ def load(network: Network, start_from: Weights | None) -> Network:
     return start_from.load_into(network) if start_from else network
 
 
-def attach_backbone(network: RefinedNetwork, weights: Weights, cache: FeatureCache) -> RefinedNetwork:
+def attach_backbone(network: RefinedNetwork, weights: Weights, cache: FeatureCache | None) -> RefinedNetwork:
     weights.load_into(network.backbone)
     network.feature_cache = cache
     return network

@@ -103,7 +103,7 @@ def test_the_evidence_bundle_explains_real_studies_even_without_adc(site, real_d
     for report, has_adc in ((complete, True), (lacking, False)):
         assert report["findings"]
         assert all(0 <= finding["evidence"] <= 1 for finding in report["findings"])
-        for kind in ("measured", "predicted"):
+        for kind in ("measured_contrast", "predicted_contrast"):
             assert any(each[kind]["adc_ring"] is not None for each in report["findings"]) == has_adc
 
 

@@ -27,11 +27,14 @@ def test_training_the_head_leaves_the_backbone_bit_identical(site, cohort, monke
     assert site.model("backbone_a2").read_bytes() == before
 
 
-def test_backbone_runs_once_per_study_however_many_epochs(site, cohort, monkeypatch):
+def test_backbone_runs_once_per_field_however_many_epochs(site, cohort, monkeypatch):
     calls, features = [], MigfNnUNet.features
     monkeypatch.setattr(MigfNnUNet, "features", lambda *args: calls.append(1) or features(*args))
-    run = site.run("p2a_refine", "train", dataset_dir=cohort, epochs=3, **HEAD)
-    assert len(calls) == (table(run / "splits.csv")["split"] != "test").sum()
+    site.run("p2a_refine", "train", dataset_dir=cohort, epochs=1, **HEAD)
+    fields = len(list((site.folder / "runs/cache/features").iterdir()))
+    assert len(calls) == fields >= 12
+    site.run("p2a_refine", "train", dataset_dir=cohort, epochs=3, **HEAD)
+    assert len(calls) == fields
 
 
 def test_with_nothing_to_learn_the_untrained_head_is_kept_and_said_to_be(site, cohort, capsys):

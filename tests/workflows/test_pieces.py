@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from analysis.errors import InputError
+from cspca.networks import Backbone
 from cspca.workflows.handlers import warm_up_and_decay
 from cspca.workflows.inferer import FieldInferer, field_slices
 from cspca.workflows.losses import BackboneLoss, RefinementLoss
@@ -111,6 +112,17 @@ def test_head_keeps_the_most_specific_epoch_that_holds_sensitivity(points, epoch
 @pytest.mark.parametrize(("values", "epoch"), [([0.2, 0.7, 0.6], 1), ([math.nan] * 3, 2)])
 def test_backbone_keeps_its_best_epoch_or_else_its_last(values, epoch):
     assert kept_epoch(BestDetection, [{"detection": value} for value in values]) == epoch
+
+
+def test_a_backbones_kept_epoch_includes_shared_layers_and_running_statistics():
+    network = Backbone()
+    network.first = network.again = torch.nn.BatchNorm1d(1)
+    state = SimpleNamespace(metrics={"detection": 1}, metric_details={"scores": {}})
+    rule = BestDetection(SimpleNamespace(state=state, network=network, run=lambda: None))
+    rule.consider(1)
+    network.first(torch.tensor([[5.0], [7.0]]))
+    assert rule.parameters.keys() == network.state_dict().keys()
+    assert rule.parameters["again.running_mean"] == 0 != network.again.running_mean
 
 
 def test_false_typed_on_the_command_line_is_false():
