@@ -71,11 +71,15 @@ class Grid:
         high = np.clip(np.ceil(corners.max(axis=0)), 0, last)
         return tuple(slice(int(start), int(end) + 1) for start, end in zip(low, high, strict=True))
 
+    def sub_grid(self, start: ArrayLike, shape: ArrayLike) -> Self:
+        """A box of the same lattice, which may reach beyond this grid."""
+        return replace(self, size=tuple(np.flip(shape).tolist()), origin=tuple(self.to_lps(start).tolist()))
+
     def cropped(self, box: Box) -> Self:
-        size = tuple(side.stop - side.start for side in reversed(box))
-        return replace(self, size=size, origin=tuple(self.to_lps([side.start for side in box]).tolist()))
+        return self.sub_grid([side.start for side in box], [side.stop - side.start for side in box])
 
     def image(self, array: np.ndarray) -> sitk.Image:
+        array = np.ascontiguousarray(array)
         image = sitk.GetImageFromArray(array.view(np.uint8) if array.dtype == bool else array)
         image.SetSpacing(self.spacing)
         image.SetOrigin(self.origin)

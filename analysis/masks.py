@@ -17,8 +17,13 @@ def bounding_box(mask: np.ndarray) -> Box:
     plane = np.asarray(mask.any(axis=0))
     if not plane.any():
         return (slice(0, 0),) * 3
-    profiles = (mask.any(axis=(1, 2)), plane.any(axis=1), plane.any(axis=0))
-    return tuple(slice(int(found[0]), int(found[-1]) + 1) for found in map(np.flatnonzero, profiles))
+    rows, columns = _span(plane.any(axis=1)), _span(plane.any(axis=0))
+    return _span(mask[:, rows, columns].any(axis=(1, 2))), rows, columns
+
+
+def _span(filled: ArrayLike) -> slice:
+    places = np.flatnonzero(filled)
+    return slice(int(places[0]), int(places[-1]) + 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ from cspca.data.dataset import load_dataset
 from cspca.data.dicom.series import list_series
 from cspca.data.geometry import upright
 from cspca.data.images import read_volume
-from cspca.data.masks import voxels_on_scan
+from cspca.data.masks import voxels_on_scan, warnings_in
 from cspca.data.preparation import Preparation, StudyImages, prepare_images, read_study
 from cspca.data.sources import Source, image_stem
 from cspca.data.volume import Volume
@@ -51,6 +51,8 @@ def import_maps(
         except InputError as error:
             writer.add_failure(CaseInfo(case.case_id, case.patient_id, case.label, case.strata), str(error))
         else:
+            for warning in warnings_in(study.notes):
+                logger.warning("%s: %s", case.case_id, warning)
             label = int(images.lesion is not None) if images.has_lesion_mask else case.label
             writer.add_imported(
                 CaseInfo(case.case_id, case.patient_id, label, case.strata), study, probability
@@ -94,6 +96,11 @@ def _read_probability(path: Path, t2w: Volume) -> np.ndarray:
         raise InputError(
             f"{path}: its values run from {low:.3g} to {high:.3g}, but a probability lies between 0 and 1. "
             "If they are logits, apply a sigmoid or softmax first"
+        )
+    if 2 * np.count_nonzero(volume.array >= 0.5) > volume.array.size:
+        raise InputError(
+            f"{path}: most of the scan has a probability of 0.5 or more; "
+            "is it the background's channel, or was a sigmoid applied twice?"
         )
     if sorted(volume.grid.size) != sorted(t2w.grid.size):
         raise InputError(

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from analysis.files import write_table
+from analysis.errors import InputError
+from analysis.files import read_table, write_table
 from cspca.data.cohort import PreparedCase, prepare_cohort
 from cspca.data.dataset import read_dataset
 from cspca.data.gaps import Gaps
@@ -30,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     cases, problems = read_dataset(arguments.dataset)
     preparation, gaps = _needs(arguments.bundle)
+    table = arguments.out / "studies.csv"
+    if table.exists() and list(read_table(table)) != list(_table([], [])):
+        raise InputError(f"{table} would be overwritten; choose another --out")
     arguments.out.mkdir(parents=True, exist_ok=True)
     # Beside the output, because a cohort may not fit in the system's temporary folder.
     with tempfile.TemporaryDirectory(prefix=".cache-", dir=arguments.out) as scratch:
@@ -38,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
         _draw_sheets(arguments.out, results)
     found = list(_study_problems(results))
-    write_table(arguments.out / "studies.csv", _table(results, found))
+    write_table(table, _table(results, found))
     problems += [
         f"{r.case.case_id}: {text}" for r, texts in zip(results, found, strict=True) for text in texts
     ]

@@ -18,7 +18,7 @@ from cspca.data.dicom.series import list_series
 from cspca.data.digests import content_digest, scan_digest, text_digest
 from cspca.data.gaps import NO_GAPS, Gaps
 from cspca.data.manifest import Case
-from cspca.data.masks import WARNING
+from cspca.data.masks import warnings_in
 from cspca.data.preparation import Preparation, checked_label, prepare_images, read_study
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class PreparedCase:
     @property
     def warnings(self) -> list[str]:
         """The notes that say that a mask looks wrong, or that part of it was lost."""
-        return [note.removeprefix(WARNING) for note in self.notes if note.startswith(WARNING)]
+        return warnings_in(self.notes)
 
 
 def prepare_cohort(

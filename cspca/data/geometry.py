@@ -1,41 +1,27 @@
 """Boxes and orientations of voxel grids. Indices and shapes run (slice, row, column)."""
 
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.optimize import linear_sum_assignment
 
 from analysis.errors import InputError
 from analysis.grid import Grid
+from analysis.masks import bounding_box
 from cspca.data.volume import Volume
 
 TIE_BREAK = 1e-3
 """Far below a voxel and far above a header's rounding, so ties fall one way however a file is stored."""
 _MAX_TILT_DEGREES = 60
 
-
-def sub_grid(grid: Grid, start: ArrayLike, shape: ArrayLike) -> Grid:
-    """A box of the same lattice, which may reach beyond `grid`."""
-    return replace(grid, size=tuple(np.flip(shape).tolist()), origin=tuple(grid.to_lps(start).tolist()))
+sub_grid = Grid.sub_grid
 
 
 def trimmed(volume: Volume) -> Volume | None:
     """The smallest box that holds every non-zero voxel, or `None` if there is none."""
-    in_plane = np.asarray(volume.array.any(axis=0))
-    if not in_plane.any():
-        return None
-    rows, columns = _span(in_plane.any(axis=1)), _span(in_plane.any(axis=0))
-    slices = _span(volume.array[:, rows, columns].any(axis=(1, 2)))
-    array = volume.array[slices, rows, columns]
-    start = (slices.start, rows.start, columns.start)
-    return replace(volume, array=array, grid=sub_grid(volume.grid, start, array.shape))
-
-
-def _span(filled: ArrayLike) -> slice:
-    places = np.flatnonzero(filled)
-    return slice(places[0], places[-1] + 1)
+    box = bounding_box(volume.array)
+    array = volume.array[box]
+    return replace(volume, array=array, grid=volume.grid.cropped(box)) if array.size else None
 
 
 def upright(t2w: Volume) -> Volume:
@@ -63,23 +49,11 @@ def upright(t2w: Volume) -> Volume:
     return replace(t2w, array=array, grid=upright_grid)
 
 
-def box_around(inner: Grid, outer: Grid) -> tuple[np.ndarray, np.ndarray]:
-    """The start and stop, within `outer`, of the voxels that interpolation anywhere in `inner` can touch."""
-    corners = list(product(*((-0.5, length - 0.5) for length in inner.shape)))
-    indices = outer.to_indices(inner.to_lps(corners))
-    start = np.clip(np.floor(indices.min(axis=0)), 0, np.subtract(outer.shape, 1))
-    stop = np.clip(np.ceil(indices.max(axis=0)) + 1, start + 1, outer.shape)
-    return start.astype(int), stop.astype(int)
-
-
 def resampled(volume: Volume, grid: Grid, *, nearest: bool = False) -> np.ndarray:
-    """The volume on `grid`. Only the part under `grid` is copied and read."""
-    start, stop = box_around(grid, volume.grid)
-    part = volume.array[tuple(map(slice, start, stop))]
-    image = replace(volume, array=part, grid=sub_grid(volume.grid, start, part.shape)).image()
+    """The volume on `grid`, with ties between nearest voxels broken alike for every stored order."""
     if nearest:
         grid = replace(grid, origin=tuple(np.add(grid.origin, TIE_BREAK).tolist()))
-    return grid.resample(image, nearest=nearest)
+    return grid.take(volume.array, volume.grid, nearest=nearest)
 
 
 def reach(source: Grid, grid: Grid) -> np.ndarray:

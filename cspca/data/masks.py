@@ -1,5 +1,6 @@
 """Gland and lesion masks: what counts as one, and what preparation did to it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,8 @@ from scipy import ndimage
 
 from analysis.errors import InputError
 from analysis.grid import Grid
-from cspca.data.geometry import box_around, resampled, sub_grid, trimmed
+from analysis.masks import CORNERS_TOUCH
+from cspca.data.geometry import resampled, trimmed
 from cspca.data.volume import Volume
 
 WARNING = "warning: "
@@ -16,7 +18,10 @@ _GLAND_ML = (3, 500)
 _SPECK_SHARE = 0.1
 _LEAST_BOX_FILL = 1 / 3
 _WHOLE_NUMBER_TOLERANCE = 1e-3
-_TOUCHING = np.ones((3, 3, 3))
+
+
+def warnings_in(notes: Sequence[str]) -> list[str]:
+    return [note.removeprefix(WARNING) for note in notes if note.startswith(WARNING)]
 
 
 def as_mask(volume: Volume) -> Volume | None:
@@ -42,7 +47,7 @@ def as_gland(volume: Volume) -> Volume:
     """The union of the mask's labels, without stray specks."""
     if (mask := as_mask(volume)) is None:
         raise InputError(f"{volume.name}: the gland mask is empty")
-    pieces, _ = ndimage.label(mask.array, _TOUCHING)
+    pieces, _ = ndimage.label(mask.array, CORNERS_TOUCH)
     sizes = np.bincount(pieces[pieces > 0])
     kept = sizes >= _SPECK_SHARE * sizes.max()
     millilitres = sizes * mask.grid.voxel_mm3 / 1000
@@ -67,8 +72,8 @@ def shape_warnings(gland: Volume) -> list[str]:
 
 def voxels_on_scan(lesion: Volume, scan: Grid) -> np.ndarray:
     """The whole lesion mask, as flat indices into `scan`."""
-    start, stop = box_around(lesion.grid, scan)
-    indices = np.argwhere(resampled(lesion, sub_grid(scan, start, stop - start), nearest=True)) + start
+    box = scan.box_around(lesion.grid)
+    indices = np.argwhere(resampled(lesion, scan.cropped(box), nearest=True)) + [side.start for side in box]
     if not len(indices):
         raise InputError(
             f"{lesion.name}: no voxel of this lesion mask lies on the T2W; is it another study's?"
@@ -78,7 +83,7 @@ def voxels_on_scan(lesion: Volume, scan: Grid) -> np.ndarray:
 
 def lesion_losses(lesion: Volume, grid: Grid, inside: np.ndarray) -> list[str]:
     """A note for each lesion that `grid` loses, clips or splits."""
-    pieces, count = ndimage.label(lesion.array, _TOUCHING)
+    pieces, count = ndimage.label(lesion.array, CORNERS_TOUCH)
     voxels = np.argwhere(pieces)
     owners = pieces[tuple(voxels.T)]
     places = grid.to_indices(lesion.grid.to_lps(voxels)).T
@@ -99,6 +104,6 @@ def lesion_losses(lesion: Volume, grid: Grid, inside: np.ndarray) -> list[str]:
             notes.append(f"{WARNING}{name} is lost: it {cause}")
         elif cut := 1 - seen_sizes[number] / sizes[number]:
             notes.append(f"{WARNING}{name} is clipped: {cut:.1%} of it lies outside the field or scan")
-        elif (parts := ndimage.label(prepared[box] == number, _TOUCHING)[1]) > 1:
+        elif (parts := ndimage.label(prepared[box] == number, CORNERS_TOUCH)[1]) > 1:
             notes.append(f"{name} is split into {parts} parts by resampling")
     return sorted(notes)

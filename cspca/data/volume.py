@@ -26,7 +26,7 @@ class Volume:
     notes: tuple[str, ...] = ()
 
     def image(self) -> sitk.Image:
-        return self.grid.image(np.ascontiguousarray(self.array))
+        return self.grid.image(self.array)
 
 
 def checked_volume(

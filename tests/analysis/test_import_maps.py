@@ -101,6 +101,8 @@ def test_an_empty_map_is_a_case_that_is_never_flagged(dataset):
 
 BAD_MAPS = {
     "apply a sigmoid": lambda: SCAN.image(probability((..., -8), (LESION, 4))),
+    "background's channel": lambda: SCAN.image(1 - probability((LESION, 0.9))),
+    "applied twice": lambda: SCAN.image(special.expit(probability((LESION, 0.9)))),
     "has the shape 100x180x10": lambda: SCAN.image(probability())[:100],
     "one 3D volume": lambda: sitk.JoinSeries([SCAN.image(probability())] * 2),
     "elsewhere than the T2W": lambda: sitk.GetImageFromArray(probability()),
@@ -114,6 +116,12 @@ def test_a_bad_map_fails_its_case_by_name_and_the_rest_go_on(dataset, caplog, ca
     assert (status, list(run.cases["status"])) == (1, ["failed", "ok"])
     assert "a.nii.gz" in caplog.text
     assert cause in caplog.text
+
+
+def test_a_warning_of_preparation_is_logged(dataset, caplog):
+    sitk.WriteImage(SCAN.image(painted(FAR_AWAY, shape=SCAN.shape)), dataset / "lesion.mha")
+    imported(dataset, SCAN.image(probability()))
+    assert "a: a lesion of 42 mm3 is lost" in caplog.text
 
 
 def test_two_maps_for_one_case_are_not_guessed_between(dataset):

@@ -135,3 +135,14 @@ def test_the_sheet_shows_the_lesion_at_the_patients_back_right(tmp_path):
     lesion, gland = np.argwhere(red - blue > 0.3).mean(axis=0), np.argwhere(blue - red > 0.3).mean(axis=0)
     assert lesion[0] > gland[0] + 5  # Lower on the page.
     assert lesion[1] < gland[1] - 5  # On the viewer's left.
+
+
+def test_check_replaces_its_own_table_and_no_other(tmp_path, capsys):
+    manifest = tmp_path / "studies.csv"
+    manifest.write_text(text := "case_id,t2w,hbv,adc\na,t,h,a\n")
+    for _ in range(2):
+        assert main(["check", "studies.csv"]) == 1
+        assert "Prepared 0 of 1" in capsys.readouterr().out
+    assert main(["check", "studies.csv", "--out", "."]) == 1
+    assert manifest.read_text() == text
+    assert "studies.csv would be overwritten" in capsys.readouterr().err

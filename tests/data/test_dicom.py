@@ -13,7 +13,7 @@ import pydicom
 import pytest
 import SimpleITK as sitk
 from pydicom import Dataset
-from pydicom.uid import UID, EnhancedMRImageStorage, RLELossless
+from pydicom.uid import UID, DeflatedExplicitVRLittleEndian, EnhancedMRImageStorage, RLELossless
 
 from analysis.errors import InputError
 from analysis.grid import Grid
@@ -373,3 +373,59 @@ def test_an_export_of_several_studies_becomes_one_case_each(tmp_path, slices, by
     for case, visit in zip(cases, (3, 1, 2), strict=True):
         assert case.t2w is None
         assert_is(read_volume(case.adc, "adc"), by_itk[ADC], visit)
+
+
+def test_a_deflated_file_is_read_and_limited_by_its_unpacked_size(tmp_path, slices, by_itk, monkeypatch):
+    monkeypatch.setattr("cspca.data.dicom.containers.MAX_DICOM_FILE_BYTES", 2**20)
+    datasets = slices(ADC)
+    for dataset in datasets:
+        dataset.file_meta.TransferSyntaxUID = DeflatedExplicitVRLittleEndian
+    save(tmp_path / "a", datasets)
+    read = read_volume(Source(zipped(tmp_path / "a", tmp_path / "a.zip")), "adc")
+    np.testing.assert_array_equal(read.array, sitk.GetArrayFromImage(by_itk[ADC]))
+    source = save(tmp_path / "b", changed(datasets[:1], PixelData=bytes(2**23)))
+    assert (source.path / "000").stat().st_size < 2**20
+    with pytest.raises(InputError, match=r"000, unpacked.* over the limit"):
+        read_volume(source, "adc")
+
+
+def test_a_computed_high_b_image_is_not_judged_by_the_acquired_values_in_its_name(tmp_path, slices, by_itk):
+    computed = changed(slices(HBV), SeriesDescription="ep2d_diff_b50_400_800_CALC_BVAL", SequenceName="")
+    for dataset in computed:
+        dataset.remove_private_tags()
+    read = read_volume(save(tmp_path, computed + slices(ADC)), "hbv")
+    np.testing.assert_array_equal(read.array, sitk.GetArrayFromImage(by_itk[HBV]))
+    assert "b=50" not in read.notes[0]
+
+
+def test_an_exponential_adc_map_alone_in_its_folder_is_not_taken_for_adc(tmp_path, slices):
+    source = save(tmp_path, changed(slices(ADC), SeriesDescription="DWI_eADC"))
+    with pytest.raises(InputError, match="looks like another diffusion map, but is given as adc"):
+        read_volume(source, "adc")
+    assert read_volume(replace(source, series=str(ADC)), "adc").array.any()
+
+
+def test_two_masks_of_one_name_are_not_guessed_between(tmp_path, slices):
+    save(tmp_path / "dicom", slices(ADC)[:2])
+    for reader in ("first", "second"):
+        (tmp_path / reader).mkdir()
+        (tmp_path / reader / "scratch.nii.gz").touch()
+        (tmp_path / reader / "ProstateX-0000_lesion.nii.gz").touch()
+    with pytest.raises(InputError, match=r"first.*second|second.*first"):
+        load_dataset(tmp_path)
+    (tmp_path / "first/ProstateX-0000_lesion.nii.gz").unlink()
+    assert load_dataset(tmp_path)[0].lesion.path.parent.name == "second"
+
+
+def test_a_new_patient_does_not_move_a_mask_to_another_study(tmp_path, slices):
+    def export(patient, visit):
+        uids = {"StudyInstanceUID": f"1.{visit}", "SeriesInstanceUID": f"2.{visit}"}
+        save(tmp_path / str(visit), changed(slices(ADC)[:2], PatientID=patient, StudyDate="", **uids))
+
+    export("b", 1)
+    export("b", 2)
+    (tmp_path / "b_2_lesion.nii.gz").touch()
+    before = load_dataset(tmp_path)
+    export("a", 3)
+    assert [case.adc.path.name for case in before if case.lesion] == ["2"]
+    assert load_dataset(tmp_path)[1:] == before

@@ -92,5 +92,5 @@ def test_the_real_prostate158_study_fails_only_for_its_missing_adc(real_data):
         "gland": "t2_anatomy_reader1.nii.gz",
         "lesion": "adc_tumor_reader1.nii.gz",
     }
-    with pytest.raises(InputError, match=r"^no adc is named$"):
+    with pytest.raises(InputError, match=r"^no adc is named [^;]*$"):
         prepare_study(case, Preparation())

@@ -17,11 +17,13 @@ LEAST_NAMED_B = 800
 EITHER = " or "
 """Joins the candidates in a cell where the choice is still to be made."""
 
+_OTHER_MAP = "another diffusion map"
 _LOCALISER = re.compile(r"\b(loc|locali[sz]er|scout|survey)\b")
 _OTHER_DIFFUSION_MAP = re.compile(r"\b(eadc|exp|exponential|fa)\b")
 _ADC = re.compile(r"adc\b|apparent diff")
 _DIFFUSION = re.compile(r"diff|dwi|trace")
-_HIGH_B = re.compile(r"calc ?bval|hbv|high ?b")
+_COMPUTED = re.compile(r"calc ?bval")
+_HIGH_B = re.compile(rf"{_COMPUTED.pattern}|hbv|high ?b")
 _STATED_B = re.compile(r"\bb ?(\d{2,4})\b")
 _T2W = re.compile(r"t2(?! ?(map|star|\*))")
 _FAT_SUPPRESSED = re.compile(r"\b(fs|fat ?sat|spair|spir|stir|tirm)\b")
@@ -37,7 +39,7 @@ def kind_of(series: Series) -> str:
     if np.abs(normal).argmax() != 2:
         return "not axial"
     if frame.image_type & {"EADC", "EXP", "FA"} or _OTHER_DIFFUSION_MAP.search(words):
-        return "another diffusion map"
+        return _OTHER_MAP
     # A description often names the whole protocol, such as "DWI with ADC", so the header comes first.
     is_weighted = "TRACEW" in frame.image_type or len(series.b_values) > 1
     if "ADC" in frame.image_type or (_ADC.search(words) and not is_weighted):
@@ -55,7 +57,10 @@ def kind_of(series: Series) -> str:
 
 def b_values(series: Series) -> list[float]:
     """From the slices' headers, or else from a description such as "DWI b1400"."""
-    return series.b_values or sorted(map(float, _STATED_B.findall(_words(series))))
+    words = _words(series)
+    # A computed image is named after the lower b-values that it was computed from.
+    stated = [] if _COMPUTED.search(words) else _STATED_B.findall(words)
+    return series.b_values or sorted(map(float, stated))
 
 
 def _words(series: Series) -> str:
@@ -123,7 +128,7 @@ def _check_use(series: Series, source: Source, sequence: str) -> None:
         raise InputError(
             f"{source.path}: {series} is an ADC map, but is given as {sequence}; are they swapped?"
         )
-    if not source.series and sequence in SEQUENCES and kind in SEQUENCES and kind != sequence:
+    if not source.series and sequence in SEQUENCES and kind in (*SEQUENCES, _OTHER_MAP) and kind != sequence:
         raise InputError(
             f"{source.path}: {series} looks like {kind}, but is given as {sequence}; are they swapped?"
         )

@@ -1,18 +1,36 @@
 """A folder, a zip or a single file, seen as named files."""
 
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, BinaryIO, cast
+
+from pydicom.filereader import read_dataset, read_preamble
+from pydicom.uid import DeflatedExplicitVRLittleEndian
 
 from analysis.errors import InputError
 from cspca.data.limits import MAX_ARCHIVE_BYTES, MAX_DICOM_FILE_BYTES, check_bytes
 from cspca.data.sources import files_below
 
+_DEFLATED_CHUNK_BYTES = 2**14  # Inflates to 17 MB at most.
+
 
 def is_zip(path: Path) -> bool:
     return path.suffix.lower() == ".zip" and path.is_file()
+
+
+def check_inflated_size(stream: IO[bytes], what: Path) -> None:
+    """A deflated DICOM file declares no size, and pydicom inflates it whole even to read its header."""
+    stream.seek(0)
+    read_preamble(cast(BinaryIO, stream), force=True)
+    meta = read_dataset(cast(BinaryIO, stream), False, True, stop_when=lambda tag, *_: tag.group != 2)
+    if meta.get("TransferSyntaxUID") == DeflatedExplicitVRLittleEndian:
+        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+        while not inflater.eof and (chunk := stream.read(_DEFLATED_CHUNK_BYTES)):
+            size += len(inflater.decompress(chunk))
+            check_bytes(size, MAX_DICOM_FILE_BYTES, f"{what}, unpacked so far")
 
 
 class Container:

@@ -8,7 +8,7 @@ import pydicom
 from pydicom import Dataset
 
 from analysis.errors import InputError
-from cspca.data.dicom.containers import Container, opened
+from cspca.data.dicom.containers import Container, check_inflated_size, opened
 from cspca.data.dicom.frames import Frame, frames_of
 
 # Classic, enhanced and legacy-converted MR image storage.
@@ -50,7 +50,7 @@ def list_series(path: Path) -> list[Series]:
         for name in container.names():
             uid = ""
             try:
-                if (header := _mr_header(container, name)) is None:
+                if (header := _mr_header(container, name, path / name)) is None:
                     continue
                 uid = str(header.SeriesInstanceUID)
                 for frame in frames_of(header, name):
@@ -74,13 +74,14 @@ def list_series(path: Path) -> list[Series]:
     return sorted(found.values(), key=lambda series: (series.study_uid, series.number.zfill(12), series.uid))
 
 
-def _mr_header(container: Container, name: str) -> Dataset | None:
+def _mr_header(container: Container, name: str, where: Path) -> Dataset | None:
     with container.open(name) as stream:
         start = stream.read(132)
         # Old exports have no preamble, and start with an attribute of group 2 or 8.
         if start[128:] != b"DICM" and start[:2] not in (b"\2\0", b"\x08\0"):
             return None
         container.check_size(name)
+        check_inflated_size(stream, where)
         stream.seek(0)
         header = pydicom.dcmread(stream, stop_before_pixels=True, force=True)
     if not header and start[128:] == b"DICM":

@@ -3,7 +3,9 @@
 import logging
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 
 from tqdm import tqdm
@@ -13,6 +15,7 @@ from analysis.prepared import SEQUENCES
 from cspca.data.dicom.choice import EITHER, candidates, inventory, kind_of, selector
 from cspca.data.dicom.containers import is_zip
 from cspca.data.dicom.series import Series, list_series
+from cspca.data.layouts.common import images_by_stem
 from cspca.data.manifest import Case
 from cspca.data.sources import Source, image_stem
 
@@ -31,9 +34,11 @@ def find_cases(source: Path, files: list[Path]) -> list[Case] | None:
     if not studies and not unreadable:
         return None
     nearby = files if source.is_dir() else sorted(source.parent.iterdir())
-    masks = {image_stem(file): Source(file) for file in nearby}
+    case_ids = _case_ids(studies)
+    wanted = {f"{case_id}_{mask}" for case_id in case_ids for mask in ("gland", "lesion")}
+    masks = images_by_stem(file for file in nearby if image_stem(file) in wanted)
     cases = []
-    for case_id, study in zip(_case_ids(studies), studies, strict=True):
+    for case_id, study in zip(case_ids, studies, strict=True):
         t2w, hbv, adc = (_source(case_id, study, name, found) for name in SEQUENCES)
         gland, lesion = masks.get(f"{case_id}_gland"), masks.get(f"{case_id}_lesion")
         cases.append(Case(case_id, t2w, hbv, adc, gland, lesion, patient_id=study[0].patient_id))
@@ -59,13 +64,18 @@ def _case_ids(studies: list[list[Series]]) -> list[str]:
     """The patient's id, with the date where that is not unique, and then with a running number."""
     ids = [_safe(study[0].patient_id) for study in studies]
     dates = [re.sub(r"\D", "", study[0].study_date) for study in studies]
-    for endings in (dates, [str(place + 1) for place in range(len(ids))]):
-        counts = Counter(map(str.casefold, ids))
-        ids = [
-            f"{case_id}_{ending}" if ending and counts[case_id.casefold()] > 1 else case_id
-            for case_id, ending in zip(ids, endings, strict=True)
-        ]
-    return ids
+    ids = _told_apart(ids, dates)
+    # Counted among namesakes only, so that another patient's arrival renames no study and moves no mask.
+    counters: dict[str, Iterator[int]] = defaultdict(lambda: count(1))
+    return _told_apart(ids, [str(next(counters[case_id.casefold()])) for case_id in ids])
+
+
+def _told_apart(ids: list[str], endings: list[str]) -> list[str]:
+    counts = Counter(map(str.casefold, ids))
+    return [
+        f"{case_id}_{ending}" if ending and counts[case_id.casefold()] > 1 else case_id
+        for case_id, ending in zip(ids, endings, strict=True)
+    ]
 
 
 def _source(
