@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -19,8 +19,23 @@ class TrainingRecord:
     trained: list[str]
     """Hashed patient ids and scans that gave gradients."""
     tuned: list[str]
-    """The same for those that chose a checkpoint or a threshold."""
+    """The same for those that chose an epoch."""
     tune_scores: dict[str, list[float]]
+    held_out: list[str] = field(default_factory=list)
+    """Hashed ids of the test patients."""
+    calibrated: list[str] = field(default_factory=list)
+    """Hashed patient ids and scans that set the threshold at a site."""
+
+    def settled(self, cases: Sequence[Case]) -> dict[str, bool]:
+        """Whether each patient known here was held out, so that a cohort can grow and keep its test set."""
+        held_out, seen = set(self.held_out), {*self.trained, *self.tuned}
+        all_known = self.cohort == cohort_digest(cases)
+        keys = {case.patient_id: _digest(case.patient_id) for case in cases}
+        return {
+            patient: key in held_out and key not in seen
+            for patient, key in keys.items()
+            if all_known or key in held_out or key in seen
+        }
 
     def save(self, path: Path) -> None:
         write_json(path, asdict(self))

@@ -95,14 +95,16 @@ class Weights:
         if self.provenance.demo and real and not allowed:
             raise InputError(
                 f"{self.path} was trained on phantoms and says nothing of a real scan like {real[0]}. "
-                "Train on a cohort, or try the pipeline with --allow_demo_weights true, which marks every output"
+                "Train on a cohort, or try it with --allow_demo_weights true, which marks every output"
             )
 
     @property
     def record(self) -> TrainingRecord | None:
         """`None` for weights that were trained elsewhere."""
-        path = self._record_path(self.provenance)
-        return TrainingRecord.load(path) if path.exists() else None
+        own = self._record_path(self.provenance)
+        # A file from another bundle, or from its `earlier` folder, has its record there.
+        beside = (folder / "records" / own.name for folder in self.path.resolve().parents[:2])
+        return next((TrainingRecord.load(path) for path in (own, *beside) if path.exists()), None)
 
     def load_into(self, network: Network) -> Network:
         provenance = self.provenance

@@ -1,5 +1,6 @@
 """`cspca label`: MONAI Label's own bundle app, offline and on this machine only."""
 
+import json
 import os
 import shutil
 import sys
@@ -28,25 +29,32 @@ def run(arguments: Namespace) -> int:
         raise InputError(f"{arguments.bundles}: holds no trained bundle")
     if not (arguments.app / "main.py").exists():
         shutil.copytree(template, arguments.app, dirs_exist_ok=True)
-    (arguments.app / "model").mkdir(exist_ok=True)
+    for folder in ("model", "logs"):
+        (arguments.app / folder).mkdir(exist_ok=True)
     for bundle in bundles:
         link = arguments.app / "model" / bundle.name
         if link.is_symlink():
             link.unlink()
         link.symlink_to(bundle, target_is_directory=True)
 
-    # Without zoo_source it would ask the model zoo, and without --host it would listen everywhere.
-    settings = {"models": ",".join(bundle.name for bundle in bundles), "zoo_source": "local", "sam2": "false"}
-    command = [sys.executable, "-m", "monailabel.main", "start_server", "--host", "127.0.0.1"]
-    command += [
-        "--port",
-        str(arguments.port),
-        "--app",
-        str(arguments.app),
-        "--studies",
-        str(arguments.studies),
-    ]
-    command += [word for setting in settings.items() for word in ("--conf", *setting)]
-    # By default any web page open in the user's browser could read the studies.
-    os.environ.setdefault("MONAI_LABEL_CORS_ORIGINS", f'["http://127.0.0.1:{arguments.port}"]')
-    os.execv(sys.executable, command)
+    # Without zoo_source the app would ask the model zoo.
+    conf = {"models": ",".join(bundle.name for bundle in bundles), "zoo_source": "local", "sam2": "false"}
+    os.environ |= {
+        "PYTHONPATH": str(arguments.app.resolve()),  # Background training fails without one.
+        "MONAI_LABEL_APP_DIR": str(arguments.app.resolve()),
+        "MONAI_LABEL_STUDIES": str(arguments.studies.resolve()),
+        "MONAI_LABEL_SERVER_PORT": str(arguments.port),
+        "MONAI_LABEL_APP_CONF": json.dumps(conf),
+    }
+    _serve(arguments.port)
+    return 0
+
+
+def _serve(port: int) -> None:
+    import uvicorn
+    from monailabel.config import settings
+
+    # By default any web page open in the user's browser could read the studies. Set through the
+    # environment, this crashes MONAI Label's own launcher and its background training.
+    settings.MONAI_LABEL_CORS_ORIGINS = [f"http://127.0.0.1:{port}"]
+    uvicorn.run("monailabel.app:app", host="127.0.0.1", port=port)

@@ -18,12 +18,13 @@ def assign_splits(
     fold: int,
     tune_share: float = TUNE_SHARE,
     trained_on: Collection[str] = (),
+    settled: Mapping[str, bool] | None = None,
 ) -> dict[str, str]:
     """Map each case id to "train", "tune" or "test". `labels` is keyed by case id.
 
     Patients that earlier layers were `trained_on` are never chosen for tuning.
     """
-    test = held_out_patients(cases, labels, fold)
+    test = held_out_patients(cases, labels, fold, settled)
     tune: set[str] = set()
     for patients in _by_class((case for case in cases if case.patient_id not in test), labels)[:2]:
         if len(patients) > 1:
@@ -39,8 +40,16 @@ def states_folds(cases: Sequence[Case]) -> bool:
     return any(case.fold is not None for case in cases)
 
 
-def held_out_patients(cases: Sequence[Case], labels: Mapping[str, int | None], fold: int) -> set[str]:
-    """The patients of one fold: as the manifest states, or else dealt out evenly within each class."""
+def held_out_patients(
+    cases: Sequence[Case],
+    labels: Mapping[str, int | None],
+    fold: int,
+    settled: Mapping[str, bool] | None = None,
+) -> set[str]:
+    """The patients of one fold: as the manifest states, or else dealt out evenly within each class.
+
+    A deal moves with every new patient or label, so those `settled` in or out by earlier training stay so.
+    """
     if states_folds(cases):
         folds = {case.patient_id: case.fold for case in cases if case.fold is not None}
         known = sorted(set(folds.values()))
@@ -49,6 +58,7 @@ def held_out_patients(cases: Sequence[Case], labels: Mapping[str, int | None], f
         # Dealing from the last fold leaves a cohort of a few studies whole for training on fold 0.
         dealt = enumerate(chain(*_by_class(cases, labels)))
         folds = {patient: known[-1 - turn % FOLDS] for turn, patient in dealt}
+        folds |= {patient: fold if held_out else -1 for patient, held_out in (settled or {}).items()}
     if fold not in known:
         raise InputError(f"there is no fold {fold!r}; this dataset has folds {', '.join(map(str, known))}")
     return {patient for patient, own in folds.items() if own == fold}
@@ -58,7 +68,7 @@ def _by_class(cases: Iterable[Case], labels: Mapping[str, int | None]) -> list[l
     """Patients with cancer in any study, then negative ones, then unknown ones, each in a fixed shuffle."""
     seen: dict[str, set[int | None]] = defaultdict(set)
     for case in cases:
-        seen[case.patient_id].add(labels[case.case_id])
+        seen[case.patient_id].add(labels.get(case.case_id))
     classes: list[list[str]] = [[], [], []]
     for patient in sorted(seen, key=lambda patient: hashlib.sha256(patient.encode()).digest()):
         classes[0 if 1 in seen[patient] else 1 if 0 in seen[patient] else 2].append(patient)

@@ -21,15 +21,14 @@ from cspca.weights import Weights
 
 def attach(path: Path, folder: Path, backbone: Weights) -> Provenance:
     """Put a head on the local `backbone`, or an exported backbone in place, as the weights of `folder`."""
-    provenance, state = _received(path)
-    if provenance.bundle != (name := bundle_name(folder)):
+    provenance, state = _received(path, name := bundle_name(folder))
+    if provenance.bundle != name:
         raise InputError(f"{path}: holds weights for {provenance.bundle!r}, but {folder} is {name}")
     if is_head(provenance):
         _check_backbone(path, provenance, backbone)
         state = head_tensors(state) | {BACKBONE + name: tensor for name, tensor in backbone.state.items()}
-    weights = Weights(
-        folder, path
-    )  # The checks that a bundle's own file gets, with errors that name the zip.
+    # The checks that a bundle's own file gets, with errors that name the zip.
+    weights = Weights(folder, path)
     weights.state = state | {"provenance": provenance.to_tensor()}
     weights.load_into(_network(folder, provenance.backbone))
     inherits = is_head(provenance) and weights.record is None
@@ -37,15 +36,21 @@ def attach(path: Path, folder: Path, backbone: Weights) -> Provenance:
     return provenance
 
 
-def _received(path: Path) -> tuple[Provenance, dict[str, Tensor]]:
+def _received(path: Path, bundle: str) -> tuple[Provenance, dict[str, Tensor]]:
+    """The weights meant for `bundle`: the whole export of a head holds its backbone's too."""
     members = read_archive(path)
     try:
         provenance = Provenance.from_tensor(Provenance(**json.loads(members[PROVENANCE])).to_tensor())
+        whole = members.get(weights_member(bundle))
+        stored = whole and torch.load(io.BytesIO(whole), map_location="cpu", weights_only=True)
+        if stored and provenance.bundle != bundle:
+            provenance = Provenance.from_tensor(stored["provenance"])
         if not (0 <= provenance.threshold < 1 and provenance.min_volume_mm3 >= 0):
             raise ValueError("its threshold or its least volume is out of range")
-        if whole := members.get(weights_member(provenance.bundle)):
-            stored = torch.load(io.BytesIO(whole), map_location="cpu", weights_only=True)
+        if stored:
             return provenance, {name: tensor.detach() for name, tensor in stored.items()}
+        if weights_member(provenance.bundle) in members:
+            return provenance, {}  # Another bundle's, which the caller refuses.
         return provenance, {
             name.removeprefix(TENSORS).removesuffix(".npy"): torch.from_numpy(np.load(io.BytesIO(content)))
             for name, content in members.items()
@@ -58,8 +63,8 @@ def _received(path: Path) -> tuple[Provenance, dict[str, Tensor]]:
 def _check_backbone(path: Path, head: Provenance, backbone: Weights) -> None:
     if not backbone.path.is_file():
         raise InputError(
-            f"{path}: holds a head, and there is no backbone at {backbone.path} to put it on. Attach an "
-            "export of its backbone first, or name the backbone's folder with --backbone_bundle"
+            f"{path}: holds a head, and there is no backbone at {backbone.path} to put it on. Attach a "
+            "whole export to the backbone's bundle first, or name that bundle with --backbone_bundle"
         )
     local = backbone.provenance
     if head.backbone_sha256 != local.sha256:

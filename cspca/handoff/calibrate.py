@@ -13,7 +13,7 @@ from analysis.errors import InputError, UndefinedError
 from analysis.run import Run
 from cspca.data.cohort import PreparedCase
 from cspca.data.manifest import Case
-from cspca.training_record import among
+from cspca.training_record import TrainingRecord, among, identities
 from cspca.weights import Weights
 
 
@@ -21,7 +21,7 @@ def calibrate(run: Run, weights: Weights, sensitivity: float, confidence: float)
     """Store the threshold with the weights, and return what is stored beside it as `calibration`."""
     _check_origin(run, weights)
     cases = _labelled_cases(run)
-    _check_patients(run, cases, weights)
+    studies = _checked_studies(run, cases, weights)
     positives, negatives = patient_scores(cases)
     try:
         score = sensitivity_threshold(positives, sensitivity, confidence)
@@ -50,7 +50,8 @@ def calibrate(run: Run, weights: Weights, sensitivity: float, confidence: float)
         "phantom": run.phantom,
     }
     extras = provenance.extras | {"calibration": calibration}
-    weights.save(weights.state, replace(provenance, threshold=threshold, extras=extras), None)
+    record = replace(weights.record or TrainingRecord("", [], [], {}), calibrated=sorted(identities(studies)))
+    weights.save(weights.state, replace(provenance, threshold=threshold, extras=extras), record)
     return calibration
 
 
@@ -81,7 +82,7 @@ def _labelled_cases(run: Run) -> pd.DataFrame:
     return pd.concat([run.scored, cases[failed & (cases["label"] == 1)].assign(score=-math.inf)])
 
 
-def _check_patients(run: Run, cases: pd.DataFrame, weights: Weights) -> None:
+def _checked_studies(run: Run, cases: pd.DataFrame, weights: Weights) -> list[PreparedCase]:
     studies = [
         # A prepared study's name ends with the digest of its scan.
         PreparedCase(Case(case_id, patient_id=patient), None, scan_digest=Path(name).stem.partition("-")[2])
@@ -100,3 +101,4 @@ def _check_patients(run: Run, cases: pd.DataFrame, weights: Weights) -> None:
                 f"{run.folder}: {first.case_id} and {study.case.case_id} are one scan under two patient ids, "
                 "which would count the patient twice"
             )
+    return studies

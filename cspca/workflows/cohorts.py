@@ -13,6 +13,7 @@ from analysis.errors import InputError
 from cspca.data.cohort import PreparedCase, prepare_cohort
 from cspca.data.dataset import load_dataset
 from cspca.data.gaps import Gaps
+from cspca.data.manifest import Case
 from cspca.data.preparation import Preparation
 from cspca.data.splits import assign_splits, held_out_patients, states_folds
 from cspca.training_record import among, cohort_digest
@@ -60,7 +61,10 @@ class TrainingCohort:
         seen = set(among(self.studies, record.trained if record else ()))
         trained_on = {case.patient_id for case in cases if case.case_id in seen}
         share = number_between("tune_share", tune_share, 0, 1)
-        self.splits = assign_splits(cases, _labels(self.studies), self.fold, share, trained_on)
+        self.splits = assign_splits(
+            cases, _labels(self.studies), self.fold, share, trained_on, _settled(backbone, cases, self.fold)
+        )
+        self._refuse_one_scan_in_two_sets(dataset)
         self.train, self.tune = self._usable("train"), self._usable("tune")
         self.phantom = any(study.phantom for study in self.train + self.tune)
         self._report()
@@ -87,6 +91,17 @@ class TrainingCohort:
             for study in self.studies
         ]
         return pd.DataFrame(rows, dtype=object)
+
+    def _refuse_one_scan_in_two_sets(self, dataset: Path) -> None:
+        first_with_scan: dict[str, str] = {}
+        for study in self.studies:
+            this = study.case.case_id
+            first = first_with_scan.setdefault(study.scan_digest, this)
+            if study.scan_digest and self.splits[first] != self.splits[this]:
+                raise InputError(
+                    f"{dataset}: {first} ({self.splits[first]}) and {this} ({self.splits[this]}) are the "
+                    "same scan. Remove one, or give both the same patient_id"
+                )
 
     def _usable(self, split: str) -> list[PreparedCase]:
         studies = sorted(self.studies, key=lambda study: study.case.case_id)
@@ -123,6 +138,8 @@ class RunCohort:
     on their own training dataset is the fold that was held out.
     """
 
+    caveat = ""
+
     def __init__(
         self,
         dataset_dir: Any,
@@ -147,19 +164,36 @@ class RunCohort:
         )
         if self.fold is not None:
             # Folds that the manifest does not state are stratified, which takes every study's label.
-            labels = {} if states_folds(cases) else _labels(prepare(cases))
-            patients = held_out_patients(cases, labels, self.fold)
+            settled = _settled(weights, cases, self.fold)
+            is_known = states_folds(cases) or all(case.patient_id in settled for case in cases)
+            patients = held_out_patients(
+                cases, {} if is_known else _labels(prepare(cases)), self.fold, settled
+            )
             cases = [case for case in cases if case.patient_id in patients]
             if not cases:
                 raise InputError(f"{dataset}: fold {self.fold} has no studies")
         self.studies = prepare(cases)
         _log_failures(self.studies)
         _refuse_demo_weights(weights, self.studies, allow_demo_weights)
-        if unseen_only and record and (seen := among(self.studies, record.trained + record.tuned)):
+        if unseen_only:
+            self._check_unseen(dataset, weights)
+
+    def _check_unseen(self, dataset: Path, weights: Weights) -> None:
+        record = weights.record
+        if record is None or not record.trained:
+            logger.warning(
+                "%s was trained elsewhere, so its patients cannot be checked against these.", weights.path
+            )
+        elif seen := among(self.studies, record.trained + record.tuned):
             raise InputError(
                 f"{dataset}: {weights.path} was trained or tuned on the patient or scan of {_some(seen)}, "
                 f"so results would be inflated. Evaluate its own fold (--fold {weights.provenance.fold}) or "
                 "other patients; if another cohort merely reuses the ids, give it its own patient_id values"
+            )
+        is_calibrated = "calibration" in weights.provenance.extras
+        if is_calibrated and record and (seen := among(self.studies, record.calibrated)):
+            self.caveat = (
+                f"Results are optimistic: the threshold was calibrated on {len(seen)} of these studies."
             )
 
     def items(self) -> list[dict[str, PreparedCase]]:
@@ -170,6 +204,11 @@ def raise_if_failed(failed: int, table: Path) -> None:
     """The last step of a workflow, so that a batch goes on past a bad study and still ends non-zero."""
     if failed:
         raise InputError(f"{failed} of the studies failed and were left out; {table} gives the reasons")
+
+
+def _settled(weights: Weights | None, cases: Sequence[Case], fold: int) -> dict[str, bool]:
+    record = weights.record if weights and weights.provenance.fold == fold else None
+    return record.settled(cases) if record else {}
 
 
 def _labels(studies: Sequence[PreparedCase]) -> dict[str, int | None]:

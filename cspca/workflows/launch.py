@@ -10,7 +10,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from monai.bundle import ConfigWorkflow
+import torch
+from monai.bundle import ConfigParser, ConfigWorkflow
 
 from analysis.errors import InputError
 from cspca.workflows.label import adopt_training_request
@@ -54,29 +55,48 @@ def sibling_bundle(bundle_root: str, name: str) -> str:
 def start() -> None:
     """The first step of every config."""
     main = getattr(sys.modules["__main__"], "__spec__", None)
-    if main is not None and main.name == "monai.bundle.__main__":
+    if main is not None and main.name in ("monai.bundle.__main__", "monailabel.interfaces.utils.app"):
         sys.excepthook = _show_cause
-    _refuse_unused_settings(running_config())
-    if workflow := running_workflow():
-        adopt_training_request(workflow)
+    if (workflow := running_workflow()) is None:
+        return
+    adopt_training_request(workflow)
+    config = running_config()
+    _refuse_unused_settings(config, workflow.config_root_path)
+    if isinstance(device := config.get("device"), str) and not device.startswith(("$", "@")):
+        try:
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(f"--device {device} cannot be used here: {error}") from error
 
 
-def _refuse_unused_settings(config: dict[str, Any]) -> None:
+def _refuse_unused_settings(config: dict[str, Any], configs_dir: Path) -> None:
     """MONAI accepts any override. One that nothing refers to can only be a mistake."""
-    text = json.dumps(config, default=str).replace("#", "::")
+    # An override can replace the only reference to a setting, so the file as it was stored counts too.
+    files = [configs_dir / f"{name}.json" for name in ("train", "inference", "evaluate")]
+    stored = [ConfigParser.load_config_file(file) for file in files if file.exists()]
+    overridden = [each for each in stored if each.keys() <= config.keys()]
+    text = json.dumps([config, *overridden], default=str).replace("#", "::")
     used = set(re.findall(r"[@%](\w+)", text)) | set(re.findall(r"[@%](\w+::\w+)", text)) | _NEED_NO_REFERENCE
     sections = [f"{section}::{key}" for section in ("train", "validate") for key in config.get(section, ())]
-    for name in [*config, *sections]:
+    recipes = [(f"recipes::{name}::", keys) for name, keys in config.get("recipes", {}).items()]
+    read = set(re.findall(r"@settings\.(\w+)", text))
+    used |= {prefix + key for prefix, _ in recipes for key in read}
+    for name in [*config, *sections, *(prefix + key for prefix, keys in recipes for key in keys)]:
         if name not in used and not name.startswith("_desc"):
             guess = get_close_matches(name, sorted(used), n=1)
             hint = f" Did you mean --{guess[0]}?" if guess else ""
             raise InputError(f"--{name} is not a setting of this config.{hint}")
 
 
+def _is_users_fault(error: BaseException) -> bool:
+    is_misspelt_argument = isinstance(error, TypeError) and "unexpected keyword argument" in str(error)
+    return is_misspelt_argument or isinstance(error, InputError | OSError)
+
+
 def _show_cause(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     """MONAI wraps errors in layers of RuntimeError. Show the user's own fault alone."""
     cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, InputError | OSError):
+    while cause is not None and not _is_users_fault(cause):
         cause = cause.__cause__
     if cause is None:
         sys.__excepthook__(kind, error, trace)

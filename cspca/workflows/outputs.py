@@ -91,13 +91,15 @@ class RunFolder:
 
     def finish(self) -> None:
         self.bar.close()
-        if self.kind == "evaluation" and (record := self.weights.record):
+        if self.kind == "evaluation" and (record := self.weights.record) and record.tune_scores:
             write_table(self.output_dir / "tune.csv", pd.DataFrame(record.tune_scores))
         if self.dicom_output:
             self._write_dicom()
         self.writer.finish(self._shift_check())
         if self.kind == "evaluation":
             logger.info("%s", format_summary(summarise_run(self.output_dir)))
+        if self.cohort.caveat:
+            logger.warning("%s", self.cohort.caveat)
         flagged = sum(row.get("flagged", 0) for row in self.writer.rows)
         note = " by demo weights, which is no clinical result" if self.weights.provenance.demo else ""
         logger.info(

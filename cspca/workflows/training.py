@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -90,7 +90,7 @@ class Training:
             state |= {f"backbone.{name}": each for name, each in self.backbone.carried().items()}
         elif self.base is not None:
             state |= self.base.carried()
-        provenance = self._provenance(state)
+        provenance = self._with_calibration(self._provenance(state))
         self.destination.save(state, provenance, self._record())
         verdict = self.selection.verdict()
         summary = {"complete": True, "verdict": verdict, "provenance": asdict(provenance)}
@@ -160,7 +160,27 @@ class Training:
 
     def _record(self) -> TrainingRecord:
         trained, tuned = identities(self.cohort.train), identities(self.cohort.tune)
+        cohort = self.cohort
+        held_out = identities(each for each in cohort.studies if cohort.splits[each.case.case_id] == "test")
+        calibrated = []
         if self.base is not None and (inherited := self.base.record):
             trained.update(inherited.trained)
             tuned.update(inherited.tuned)
-        return TrainingRecord(self.cohort.digest, sorted(trained), sorted(tuned), self.selection.scores)
+            held_out.update(inherited.held_out)
+            calibrated = inherited.calibrated
+        return TrainingRecord(
+            cohort.digest, sorted(trained), sorted(tuned), self.selection.scores, sorted(held_out), calibrated
+        )
+
+    def _with_calibration(self, provenance: Provenance) -> Provenance:
+        """A site's calibration holds as long as fine-tuning has changed nothing."""
+        earlier = self.base and self.base.provenance
+        if not earlier or earlier.bundle != provenance.bundle or "calibration" not in earlier.extras:
+            return provenance
+        if earlier.sha256 != provenance.sha256:
+            logger.warning(
+                "The weights have changed, so their calibration is dropped. Run `cspca calibrate` again."
+            )
+            return provenance
+        extras = provenance.extras | {"calibration": earlier.extras["calibration"]}
+        return replace(provenance, threshold=earlier.threshold, extras=extras)

@@ -64,7 +64,7 @@ def test_the_threshold_is_stored_and_its_specificity_given(run, bundle, capsys):
     assert calibrate(run, bundle) == 0
     after = Weights(bundle)
     assert 2 - 1e-6 < special.logit(after.provenance.threshold) < 2
-    assert (after.provenance.sha256, after.record) == (before.provenance.sha256, record)
+    assert (after.provenance.sha256, after.record.trained) == (before.provenance.sha256, record.trained)
     assert "p1" not in json.dumps(after.provenance.extras["calibration"])
     shown = capsys.readouterr().out
     assert "45 of 46 patients" in shown

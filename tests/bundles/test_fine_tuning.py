@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 
+from cspca.cli import main
 from cspca.data.phantom import write_phantoms
 from cspca.weights import Weights
 from cspca.workflows.selection import MostSpecific
@@ -49,3 +50,42 @@ def test_a_head_is_tuned_on_the_backbones_own_tune_set(trained):
 def test_there_must_be_weights_to_fine_tune(fresh, cohort):
     with refused("there are no weights yet"):
         fresh.run("backbone_a2", "train", dataset_dir=cohort, fine_tune=True)
+
+
+def test_a_grown_cohort_keeps_its_test_patients(site, trained, tmp_path):
+    before = table(trained.folder / "runs/backbone_a2/train/splits.csv")["split"] == "test"
+    grown = write_phantoms(tmp_path / "grown", 19, seed=1).parent
+    after = (
+        table(site.run("p2a_refine", "train", dataset_dir=grown, **QUICK) / "splits.csv")["split"] == "test"
+    )
+    assert after[before.index].equals(before)
+    evaluated = table(site.run("p2a_refine", "evaluate", dataset_dir=grown) / "cases.csv")
+    assert evaluated.index.tolist() == after.index[after].tolist()
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_calibration_lasts_until_the_weights_change(site, other_site, monkeypatch, capsys, changed):
+    bundle = site.folder / "bundles/p2a_refine"
+    run = site.run("p2a_refine", "evaluate", dataset_dir=other_site)
+    assert (
+        main(["calibrate", str(run), "--bundle", str(bundle), "--sensitivity", "0.3", "--confidence", "0.6"])
+        == 0
+    )
+    calibrated = Weights(bundle).provenance.threshold
+    site.run("p2a_refine", "evaluate", dataset_dir=other_site)
+    assert "calibrated on 10 of these studies" in capsys.readouterr().out
+    monkeypatch.setattr(MostSpecific, "is_better", lambda *_: changed)
+    site.run(
+        "p2a_refine", "train", dataset_dir=other_site, fine_tune=True, false_positive_above=0.02, **QUICK
+    )
+    assert Weights(bundle).provenance.threshold == (0.5 if changed else calibrated)
+    assert ("calibration is dropped" in capsys.readouterr().out) == changed
+
+
+def test_a_site_with_no_backbone_attaches_both_from_one_export(trained, fresh, tmp_path):
+    export = str(tmp_path / "whole.zip")
+    assert main(["export", str(trained.folder / "bundles/p2a_refine"), "--out", export]) == 0
+    for name in ("backbone_a2", "p2a_refine"):
+        assert main(["attach", export, "--bundle", str(fresh.folder / "bundles" / name)]) == 0
+        received, sent = (Weights(each.folder / "bundles" / name) for each in (fresh, trained))
+        assert received.provenance == sent.provenance

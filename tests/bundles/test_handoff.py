@@ -159,7 +159,7 @@ def test_export_refuses_what_it_cannot_do(tmp_path, exports, trained, fresh, cap
 def test_a_site_with_no_weights_attaches_a_backbone_and_then_its_head(exports, trained, fresh, capsys, name):
     bundles = fresh.folder / "bundles"
     assert_refused(exports / name, bundles / "p2a_refine", capsys, "there is no backbone")
-    assert_refused(exports / name, bundles / "backbone_a2", capsys, "holds weights for 'p2a_refine'")
+    assert_refused(exports / name, bundles / "p2b_evidence", capsys, "holds weights for 'p2a_refine'")
     assert cspca("attach", exports / "backbone.zip", "--bundle", bundles / "backbone_a2") == 0
     assert cspca("attach", exports / name, "--bundle", bundles / "p2a_refine") == 0
     torch.testing.assert_close(fresh.state("p2a_refine"), trained.state("p2a_refine"), rtol=0, atol=0)

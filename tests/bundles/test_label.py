@@ -119,7 +119,12 @@ def test_a_train_request_fine_tunes_and_keeps_the_earlier_weights(server, bundle
     model = server.site.model(bundle)
     before = model.read_bytes()
     request = json.dumps({"max_epochs": 1, "device": "cpu"}).encode()
-    server.open(f"/train/{bundle}?run_sync=true", request, **{"Content-Type": "application/json"}).close()
+    server.open(f"/train/{bundle}", request, **{"Content-Type": "application/json"}).close()
+    for _ in range(240):
+        if (task := json.load(server.open("/train/")))["status"] not in ("SUBMITTED", "RUNNING"):
+            break
+        time.sleep(0.5)
+    assert task["status"] == "DONE", "\n".join(task["details"])
     assert [path.read_bytes() for path in (model.parent / "earlier").iterdir()] == [before]
     training = Weights(model.parents[1]).provenance.training
     assert (training["studies"] + training["tune_studies"], training["settings"]["epochs"]) == (8, 1)

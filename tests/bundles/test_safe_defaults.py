@@ -127,6 +127,7 @@ def test_an_empty_dataset_is_an_error(site, tmp_path, name):
         ("train", "epoch", "epochs"),
         ("evaluate", "dataset-dir", "dataset_dir"),
         ("train", "train#datset", "train::dataset"),
+        ("train", "recipes#paper#epoch", "recipes::paper::epochs"),
     ],
 )
 def test_a_misspelt_override_is_an_error(site, name, typed, meant):
@@ -177,3 +178,24 @@ def test_nothing_reaches_the_network(site, cohort, monkeypatch):
     for name, settings in (("train", QUICK), ("evaluate", {})):
         site.run("p2a_refine", name, dataset_dir=cohort, **settings)
     assert attempts == []
+
+
+def test_weights_named_from_another_bundle_still_know_their_patients(fresh, trained, cohort):
+    with refused("trained or tuned on"):
+        fresh.run(
+            "backbone_a2", "evaluate", dataset_dir=cohort, fold=1, weights_file=trained.model("backbone_a2")
+        )
+
+
+def test_one_scan_is_never_in_two_sets(fresh, cohort, tmp_path):
+    twice = edited_copy(
+        cohort, tmp_path / "twice", lambda each: pd.concat([each, each.assign(case_id=each.index)])
+    )
+    with refused("are the same scan"):
+        fresh.run("backbone_a2", "train", dataset_dir=twice, **QUICK)
+
+
+def test_any_real_id_can_be_overridden(site, cohort):
+    overrides = {"train#trainer#max_epochs": 1, "optimizer#lr": 0.25, "false_positive_above": 0.02}
+    log = pd.read_csv(site.run("p2a_refine", "train", dataset_dir=cohort, **overrides) / "metrics.csv")
+    assert log["learning_rate"].dropna().tolist() == [0.25]

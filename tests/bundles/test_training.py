@@ -114,7 +114,15 @@ def test_a_diverging_run_stops_and_saves_nothing(fresh, cohort):
 
 @pytest.mark.parametrize(
     ("setting", "value"),
-    [("epochs", 0), ("epochs", "ten"), ("fold", -1), ("seed", 0.5), ("recipe", "fast"), ("dataset_dir", "")],
+    [
+        ("epochs", 0),
+        ("epochs", "ten"),
+        ("fold", -1),
+        ("seed", 0.5),
+        ("recipe", "fast"),
+        ("device", "gpu"),
+        ("dataset_dir", ""),
+    ],
 )
 def test_a_bad_setting_is_named(fresh, cohort, setting, value):
     with refused(f"--{setting}"):
