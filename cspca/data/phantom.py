@@ -30,11 +30,13 @@ class Scanner:
     gain: tuple[float, float, float]
     offset: tuple[float, float, float]
     noise: tuple[float, float, float]
+    shine_through: float = 0
+    """The share of T2W signal left in the HBV, as at a lower b-value."""
 
 
 SITES = {
     "a": Scanner(gain=(1, 1, 1), offset=(0, 0, 0), noise=(22, 3.5, 70)),
-    "b": Scanner(gain=(1.5, 1.2, 0.84), offset=(0, 14, 0), noise=(42, 6, 85)),
+    "b": Scanner(gain=(1.5, 1.2, 1.2), offset=(0, 14, 0), noise=(42, 6, 85), shine_through=0.2),
 }
 
 
@@ -61,7 +63,8 @@ def _write_study(folder: Path, seed: int, site: str, index: int) -> dict[str, st
     bias = _bias_field(rng, canvas)
     for channel, name in enumerate(SEQUENCES):
         # The coil's bias cancels in ADC, which is a ratio of two images.
-        signal = anatomy.signal[channel] * (1 if name == "adc" else bias * rng.uniform(0.8, 1.25))
+        tissue = anatomy.signal[channel] + (name == "hbv") * SITES[site].shine_through * anatomy.signal[0]
+        signal = tissue * (1 if name == "adc" else bias * rng.uniform(0.8, 1.25))
         if name != "t2w":
             signal = ndimage.gaussian_filter(signal, (0, 0.9, 0.9))
         grid = t2w_grid if name == "t2w" else diffusion_grid

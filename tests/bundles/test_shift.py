@@ -7,8 +7,8 @@ def test_the_shifted_site_is_noticed_and_the_report_names_what_moved(tmp_path, s
     shifted = write_phantoms(tmp_path / "b", 12, seed=2, site="b")
     run = Run.load(site.run("p2a_refine", "inference", dataset_dir=shifted))
     assert "adc" in run.header["shift"]["moved"]
-    # Site b scales ADC by 0.84.
-    assert 0.8 < run.header["shift"]["signal"]["adc_level"]["ratio"] < 0.88
+    # Site b scales ADC by 1.2.
+    assert 1.14 < run.header["shift"]["signal"]["adc_level"]["ratio"] < 1.26
     assert analysis(["report", str(run.folder), "--out", str(tmp_path / "report")]) == 0
     assert "ADC has moved" in (tmp_path / "report/index.html").read_text(encoding="utf-8")
 

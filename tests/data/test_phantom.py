@@ -59,12 +59,12 @@ def test_no_threshold_separates_cancers_from_negatives(studies, sequence, sign):
             assert roc_auc_score(labels, scores) < 0.8
 
 
-def test_second_site_has_lower_adc(studies, tmp_path):
+def test_second_site_has_higher_adc(studies, tmp_path):
     shifted = [prepare_study(case, Preparation()) for case in write(tmp_path, "--n", "8", "--site", "b")]
     adc = [
         np.mean([np.median(each.signal["adc"][each.gland]) for each in site]) for site in (studies, shifted)
     ]
-    assert adc[1] / adc[0] == pytest.approx(0.84, abs=0.06)
+    assert adc[1] / adc[0] == pytest.approx(1.2, abs=0.08)
 
 
 def test_a_seed_gives_the_same_patient_in_any_cohort_size(folder, studies, tmp_path):
