@@ -117,19 +117,21 @@ class Weights:
             ) from error
         return network
 
+    def refuse_if_unsound(self) -> None:
+        """`monai.bundle.load` initialises the train config, then skips missing tensors in silence."""
+        if self.path.exists():
+            try:
+                _ = self.provenance
+            except InputError as error:
+                raise InputError(f"{error}. To train anew, move the file away") from error
+
     def refuse_demo_over_real(self, demo: bool) -> None:
         if not demo or not self.path.exists():
             return
-        advice = "Run the demo in a copy of the bundles (`cspca init DIR`), or move the file away."
-        try:
-            replaceable = Weights(self.bundle_root, self.path).provenance.demo
-        except InputError as error:
+        if not Weights(self.bundle_root, self.path).provenance.demo:
             raise InputError(
-                f"{error}. The demo does not replace what it cannot identify. {advice}"
-            ) from error
-        if not replaceable:
-            raise InputError(
-                f"{self.path} was trained on real scans, and the demo never replaces it. {advice}"
+                f"{self.path} was trained on real scans, and the demo never replaces it. Run the demo in a "
+                "copy of the bundles (`cspca init DIR`), or move the file away"
             )
 
     def save(

@@ -2,6 +2,7 @@ import json
 import socket
 from pathlib import Path
 
+import monai.bundle
 import nibabel as nib
 import pandas as pd
 import pytest
@@ -74,6 +75,8 @@ def test_bad_weights_are_refused(site, unseen, spoil, message):
     torch.save(spoil(site.state("p2a_refine")), site.model("p2a_refine"))
     with refused(f"model.pt: .*{message}"):
         site.run("p2a_refine", "inference", dataset_dir=unseen, allow_demo_weights=True)
+    with refused(f"model.pt: .*{message}"):
+        monai.bundle.load("p2a_refine", bundle_dir=site.folder / "bundles")
 
 
 def test_another_bundles_weights_are_refused(site, unseen):
