@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from cspca.networks import RefinedNetwork, build_backbone
+from cspca.workflows.allocator import reuse_freed_memory
 from cspca.workflows.feature_cache import FeatureCache
 from cspca.workflows.inferer import FieldInferer, best_device, has_fast_bfloat16
 from cspca.workflows.losses import BackboneLoss, RefinementLoss
@@ -95,6 +96,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     torch.manual_seed(0)
+    reuse_freed_memory()  # As the bundles do. It is process-wide, so the baseline gains too.
     device = best_device()
     print(
         f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads, precision "

@@ -14,6 +14,7 @@ import torch
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from analysis.errors import InputError
+from cspca.workflows.allocator import reuse_freed_memory
 from cspca.workflows.label import adopt_training_request
 
 _NEED_NO_REFERENCE = {
@@ -56,7 +57,9 @@ def start() -> None:
     """The first step of every config."""
     main = getattr(sys.modules["__main__"], "__spec__", None)
     if main is not None and main.name in ("monai.bundle.__main__", "monailabel.interfaces.utils.app"):
+        # The process is ours alone. A program that merely loads a bundle keeps its own settings.
         sys.excepthook = _show_cause
+        reuse_freed_memory()
     if (workflow := running_workflow()) is None:
         return
     adopt_training_request(workflow)
