@@ -75,7 +75,12 @@ def test_bad_weights_are_refused(site, unseen, spoil, message):
     torch.save(spoil(site.state("p2a_refine")), site.model("p2a_refine"))
     with refused(f"model.pt: .*{message}"):
         site.run("p2a_refine", "inference", dataset_dir=unseen, allow_demo_weights=True)
-    with refused(f"model.pt: .*{message}"):
+
+
+@pytest.mark.parametrize("spoil", [untrained, head_only, one_layer_short])
+def test_monai_does_not_load_bad_weights_either(site, spoil):
+    torch.save(spoil(site.state("p2a_refine")), site.model("p2a_refine"))
+    with refused("move the file away"):
         monai.bundle.load("p2a_refine", bundle_dir=site.folder / "bundles")
 
 
