@@ -51,6 +51,11 @@ class Grid:
         """The 4x4 map from (column, row, slice) to LPS millimetres."""
         return nib.affines.from_matvec(np.reshape(self.direction, (3, 3)) * self.spacing, self.origin)
 
+    @property
+    def ras_affine(self) -> np.ndarray:
+        """The same map to RAS millimetres, as NIfTI states it."""
+        return _LPS_TO_RAS @ self.affine
+
     def to_lps(self, indices: ArrayLike) -> np.ndarray:
         """Positions of array indices, shaped (..., 3)."""
         return nib.affines.apply_affine(self.affine, np.flip(indices, axis=-1))
@@ -110,7 +115,7 @@ class Grid:
         return whole
 
     def write_nifti(self, path: Path, array: np.ndarray, description: str = "") -> None:
-        affine = _LPS_TO_RAS @ self.affine
+        affine = self.ras_affine
         image = nib.Nifti1Image(array.T, affine)
         image.set_qform(affine, code="scanner")
         image.set_sform(affine, code="scanner")

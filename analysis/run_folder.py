@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,12 @@ _RESERVED_COLUMN = re.compile(f"(manifest_)*({'|'.join(RESULT_COLUMNS)})", re.IG
 def case_folder(run: Path, case_id: str) -> Path:
     """`run / case_id`, with an underscore before an id that the run itself uses as a name."""
     return run / (f"_{case_id}" if _RESERVED_FOLDER.fullmatch(case_id) else case_id)
+
+
+def next_earlier_folder(run: Path) -> Path:
+    """The first unused `_earlier/N`, where results go that a new run would replace."""
+    folders = (run / EARLIER / str(number) for number in count(1))
+    return next(folder for folder in folders if not folder.exists())
 
 
 def stratum_column(name: str) -> str:

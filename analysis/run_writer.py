@@ -20,13 +20,13 @@ from analysis.masks import bounding_box
 from analysis.prepared import SEQUENCES, PreparedStudy
 from analysis.run_folder import (
     CASE_FILES,
-    EARLIER,
     FORMAT,
     FORMAT_VERSION,
     PREFIXES,
     RESULT_COLUMNS,
     RUN_FILES,
     case_folder,
+    next_earlier_folder,
     read_header,
     stratum_column,
 )
@@ -210,9 +210,7 @@ def _make_room(folder: Path) -> None:
         raise InputError(
             f"{taken[-1]} would be overwritten; choose another output folder ({error})"
         ) from error
-    number = 1
-    while (aside := folder / EARLIER / str(number)).exists():
-        number += 1
+    aside = next_earlier_folder(folder)
     if header["prepared_dir"] != ".":
         header["prepared_dir"] = f"../../{header['prepared_dir']}"
     write_json(aside / "run.json", header)

@@ -1,6 +1,5 @@
 """Who a set of weights has seen. It stays on the machine that trained them."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -9,6 +8,7 @@ from typing import Self
 
 from analysis.files import write_json
 from cspca.data.cohort import PreparedCase
+from cspca.data.digests import text_digest
 from cspca.data.manifest import Case
 
 
@@ -61,4 +61,4 @@ def among(studies: Iterable[PreparedCase], known: Iterable[str]) -> list[str]:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return text_digest(text)[:32]

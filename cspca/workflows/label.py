@@ -101,7 +101,7 @@ class Replyd(Transform):
         # Label resizes to this shape and stamps this affine, so the mask must be on that grid already.
         geometry = {
             "spatial_shape": np.array(study.scan_grid.size),
-            "original_affine": np.diag([-1, -1, 1, 1]) @ study.scan_grid.affine,
+            "original_affine": study.scan_grid.ras_affine,
         }
         return {**item, "pred": mask.T[None].astype(np.uint8), "image_meta_dict": geometry, "result": result}
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from analysis import shift
 from analysis.errors import InputError
 from analysis.files import write_table
-from analysis.prepared import SEQUENCES, PreparedStudy
+from analysis.prepared import SEQUENCES
 from analysis.run_folder import case_folder
 from analysis.run_writer import CaseInfo, RunWriter
 from analysis.summary import format_summary, summarise_run
@@ -53,6 +53,7 @@ class RunFolder:
         if self.dicom_output:
             require_highdicom()
         self.without_dicom: list[str] = []
+        self.statistics: list[dict[str, float]] = []
         stored = weights.provenance.threshold
         self.threshold = stored if threshold is None else number_between("threshold", threshold, 0, 1)
 
@@ -87,6 +88,8 @@ class RunFolder:
         self.writer.add(
             _case_info(prepared), study, prepared.path.name, *study_log_odds(engine), explain=explain
         )
+        if prepared.case.case_id not in self.writer.failures:
+            self.statistics.append(shift.study_statistics(study))
         self.bar.update()
 
     def finish(self) -> None:
@@ -109,20 +112,18 @@ class RunFolder:
         if self.without_dicom:
             raise InputError("no DICOM could be written for:\n  " + "\n  ".join(self.without_dicom))
 
-    def _processed(self) -> list[PreparedCase]:
-        return [study for study in self.cohort.studies if study.case.case_id not in self.writer.failures]
-
     def _shift_check(self) -> dict[str, Any]:
         if (reference := self.weights.provenance.extras.get("shift")) is None:
             return {}
-        studies = (PreparedStudy.load(study.path) for study in self._processed() if study.path)
         scores = [row["score"] for row in self.writer.rows if row["status"] == "ok"]
-        result = shift.compare(reference, list(map(shift.study_statistics, studies)), scores)
+        result = shift.compare(reference, self.statistics, scores)
         logger.log(logging.WARNING if result["moved"] else logging.INFO, "%s", result["summary"])
         return {"shift": result}
 
     def _write_dicom(self) -> None:
-        for case in (study.case for study in self._processed()):
+        for case in (study.case for study in self.cohort.studies):
+            if case.case_id in self.writer.failures:
+                continue
             try:
                 if not write_dicom(case, case_folder(self.output_dir, case.case_id), self.weights.provenance):
                     self.without_dicom.append(f"{case.case_id}: its T2W, {case.t2w}, is not DICOM")

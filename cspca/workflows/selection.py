@@ -11,6 +11,7 @@ from scipy import special
 
 from analysis import metrics
 from analysis.decision import critical_threshold, min_voxels
+from analysis.masks import dice
 from cspca.networks import Backbone
 from cspca.workflows.inferer import log_odds
 from cspca.workflows.settings import number_between
@@ -42,7 +43,7 @@ class ScoreTuneSet:
         row = {"label": engine.state.batch["prepared"].label, "dice": np.nan}
         if study.lesion is not None and study.lesion.any():
             found, truth = maps[0] > self.threshold_logit, study.lesion > 0
-            row["dice"] = 2 * (found & truth).sum() / (found.sum() + truth.sum())
+            row["dice"] = float(dice((found & truth).sum(), found.sum(), truth.sum()))
         self.rows.append(row | dict(zip(("score", "bare_score"), scores, strict=False)))
 
     def _summarise(self, engine: Any) -> None:

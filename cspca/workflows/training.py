@@ -1,11 +1,9 @@
 """The start and the end of a training run: its folder, and the weights that it leaves in the bundle."""
 
-import hashlib
 import json
 import logging
 from dataclasses import asdict, replace
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +14,8 @@ from analysis import shift
 from analysis.errors import InputError
 from analysis.files import write_json, write_table
 from analysis.prepared import SEQUENCES, PreparedStudy
-from analysis.run_folder import EARLIER
+from analysis.run_folder import next_earlier_folder
+from cspca.data.digests import text_digest
 from cspca.gland_finder import GlandFinder
 from cspca.networks.base import GLAND_FINDER
 from cspca.provenance import Provenance, weights_digest
@@ -111,7 +110,7 @@ class Training:
             for part in (cohort.train, cohort.tune)
         ]
         described = [config, studies, self.base and self.base.provenance.sha256]
-        return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:12]
+        return text_digest(json.dumps(described, sort_keys=True, default=str))[:12]
 
     def _set_earlier_logs_aside(self) -> None:
         taken = [self.output_dir / name for name in _LOG_FILES if (self.output_dir / name).exists()]
@@ -120,8 +119,7 @@ class Training:
         if taken[-1].name != "training.json":
             raise InputError(f"{taken[0]} would be overwritten; choose another --output_dir")
         if self.checkpoint.name not in taken[-1].read_text(encoding="utf-8"):
-            folders = (self.output_dir / EARLIER / str(number) for number in count(1))
-            aside = next(folder for folder in folders if not folder.exists())
+            aside = next_earlier_folder(self.output_dir)
             aside.mkdir(parents=True)
             for path in taken:
                 path.rename(aside / path.name)
