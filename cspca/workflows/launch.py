@@ -5,6 +5,8 @@ import json
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from types import TracebackType
@@ -75,9 +77,7 @@ def start() -> None:
 def _refuse_unused_settings(config: dict[str, Any], configs_dir: Path) -> None:
     """MONAI accepts any override. One that nothing refers to can only be a mistake."""
     # An override can replace the only reference to a setting, so the file as it was stored counts too.
-    files = [configs_dir / f"{name}.json" for name in ("train", "inference", "evaluate")]
-    stored = [ConfigParser.load_config_file(file) for file in files if file.exists()]
-    overridden = [each for each in stored if each.keys() <= config.keys()]
+    overridden = [each for each in _stored_configs(configs_dir) if each.keys() <= config.keys()]
     text = json.dumps([config, *overridden], default=str).replace("#", "::")
     used = set(re.findall(r"[@%](\w+)", text)) | set(re.findall(r"[@%](\w+::\w+)", text)) | _NEED_NO_REFERENCE
     sections = [f"{section}::{key}" for section in ("train", "validate") for key in config.get(section, ())]
@@ -89,6 +89,13 @@ def _refuse_unused_settings(config: dict[str, Any], configs_dir: Path) -> None:
             guess = get_close_matches(name, sorted(used), n=1)
             hint = f" Did you mean --{guess[0]}?" if guess else ""
             raise InputError(f"--{name} is not a setting of this config.{hint}")
+
+
+def _stored_configs(configs_dir: Path) -> Iterator[dict[str, Any]]:
+    for file in sorted(configs_dir.glob("*.json")):
+        with suppress(ValueError, OSError):  # A draft beside the config being run is no reason to stop.
+            if isinstance(stored := ConfigParser.load_config_file(file), dict):
+                yield stored
 
 
 def _is_users_fault(error: BaseException) -> bool:
