@@ -1,16 +1,14 @@
 """Time the analysis jobs beside the usual way of doing each, after checking that both give the same answer.
 
-Run with `python benchmarks/analysis_speed.py`.
+Run with `python -m benchmarks.analysis_speed`.
 """
 
 import argparse
 import contextlib
 import io
-import statistics
-import time
-import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +21,7 @@ from analysis.contrast import contrasts, ring
 from analysis.decision import critical_threshold, false_positives
 from analysis.grid import Grid
 from analysis.prepared import SEQUENCES
+from benchmarks.harness import compare, print_table
 
 with contextlib.redirect_stdout(io.StringIO()):
     from picai_eval.eval import evaluate_case
@@ -139,34 +138,32 @@ def matched_bootstrap_job() -> Job:
     )
 
 
-def seconds(work: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def side(build: Callable[[], Job], name: str) -> Callable[[], Any]:
+    return getattr(build(), name)
 
 
-def result_and_peak_mb(work: Callable[[], Any]) -> tuple[np.ndarray, float]:
-    tracemalloc.start()
-    result, peak = work(), tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return np.array(result, dtype=float), peak / 1e6
+def rows(repeats: int) -> Iterator[list[str]]:
+    for build in (contrast_job, curve_job, picai_job, fixed_bootstrap_job, matched_bootstrap_job):
+        job = build()
+        theirs, ours = compare(
+            partial(side, build, "baseline"), partial(side, build, "ours"), repeats=repeats
+        )
+        result, expected = (np.array(each.result, dtype=float) for each in (ours, theirs))
+        np.testing.assert_allclose(result, expected, rtol=0, atol=job.tolerance, err_msg=job.name)
+        yield [
+            job.name,
+            *(f"{1000 * each.seconds:.1f}" for each in (theirs, ours)),
+            f"{theirs.seconds / ours.seconds:.0f}x",
+            *(f"{each.peak_mb:.0f}" for each in (theirs, ours)),
+        ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
     repeats = parser.parse_args().repeats
-    print("| Job | Baseline | Ours | Speed-up | Peak memory, baseline | Ours |\n|---|---|---|---|---|---|")
-    for build in (contrast_job, curve_job, picai_job, fixed_bootstrap_job, matched_bootstrap_job):
-        job = build()
-        (expected, their_mb), (result, our_mb) = map(result_and_peak_mb, (job.baseline, job.ours))
-        np.testing.assert_allclose(result, expected, rtol=0, atol=job.tolerance, err_msg=job.name)
-        turns = [(seconds(job.baseline), seconds(job.ours)) for _ in range(repeats)]
-        theirs, ours = map(statistics.median, zip(*turns, strict=True))
-        print(
-            f"| {job.name} | {1000 * theirs:.0f} ms | {1000 * ours:.1f} ms | {theirs / ours:.0f}x "
-            f"| {their_mb:.1f} MB | {our_mb:.1f} MB |"
-        )
+    columns = ["Job", "Baseline (ms)", "cspca (ms)", "Speed-up", "Baseline's peak (MB)", "cspca's peak (MB)"]
+    print_table(f"Analysis, medians of {repeats}", columns, rows(repeats))
 
 
 if __name__ == "__main__":

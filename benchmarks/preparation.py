@@ -1,23 +1,22 @@
 """Time preparation against picai_prep and against bare SimpleITK, from the same files to the same field size.
 
 pip install picai_prep
-python benchmarks/preparation.py [--repeats 3]
+python -m benchmarks.preparation [--repeats 3]
 """
 
 import argparse
 import tempfile
-import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
-from picai_prep.preprocessing import PreprocessingSettings, Sample
 from scipy.spatial.transform import Rotation
 
 from analysis.grid import Grid
 from analysis.prepared import SEQUENCES
+from benchmarks.harness import Job, compare, print_table
 from cspca.data.manifest import Case
 from cspca.data.preparation import Preparation, prepare_study
 from cspca.data.sources import Source
@@ -59,6 +58,8 @@ def read(case: Case) -> dict[str, sitk.Image]:
 
 
 def by_picai_prep(case: Case, interpolator: int) -> None:
+    from picai_prep.preprocessing import PreprocessingSettings, Sample  # Only in its own process.
+
     images = read(case)
     settings = PreprocessingSettings(
         matrix_size=PREPARATION.field, spacing=PREPARATION.spacing_mm, scan_interpolator=interpolator
@@ -73,31 +74,39 @@ def by_simpleitk(case: Case, field: Grid) -> None:
         field.resample(image, nearest=name not in SEQUENCES)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3, help="the fastest of these is reported")
-    repeats = parser.parse_args().repeats
-    sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(
-        1
-    )  # A cohort keeps every core busy with its own study.
-    print("| T2W | Method | Seconds per study | Time over cspca's |\n|---|---|---|---|")
+def by_cspca(case: Case) -> None:
+    prepare_study(case, PREPARATION)
+
+
+def on_one_core(method: Callable[..., None], *arguments: object) -> Job:
+    """A cohort keeps every core busy with its own study."""
+    sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
+    return partial(method, *arguments)
+
+
+def rows(repeats: int) -> Iterator[list[str]]:
     for size, spacing in T2W_GRIDS.items():
         with tempfile.TemporaryDirectory() as folder:
             case = write_study(Path(folder), oblique_grid(size, spacing))
-            methods: dict[str, Callable[[], object]] = {
-                "cspca": partial(prepare_study, case, PREPARATION),
-                "picai_prep, its defaults": partial(by_picai_prep, case, sitk.sitkBSpline),
-                "picai_prep, linear": partial(by_picai_prep, case, sitk.sitkLinear),
-                "bare SimpleITK": partial(by_simpleitk, case, prepare_study(case, PREPARATION).grid),
+            methods = {
+                "cspca": (by_cspca, case),
+                "picai_prep, its defaults": (by_picai_prep, case, sitk.sitkBSpline),
+                "picai_prep, linear": (by_picai_prep, case, sitk.sitkLinear),
+                "Bare SimpleITK": (by_simpleitk, case, prepare_study(case, PREPARATION).grid),
             }
-            seconds = {
-                name: min(timeit.repeat(run, number=1, repeat=repeats)) for name, run in methods.items()
-            }
-        for name, taken in seconds.items():
-            print(
-                f"| {'x'.join(map(str, size))} | {name} | {taken:.2f} | {taken / seconds['cspca']:.1f} |",
-                flush=True,
-            )
+            timings = compare(*(partial(on_one_core, *each) for each in methods.values()), repeats=repeats)
+        for name, timing in zip(methods, timings, strict=True):
+            ratio = timing.seconds / timings[0].seconds
+            figures = f"{timing.seconds:.3f}", f"{ratio:.1f}x", f"{timing.peak_mb:.0f}"
+            yield ["x".join(map(str, size)), name, *figures]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    repeats = parser.parse_args().repeats
+    columns = ["T2W", "Method", "Seconds per study", "Time over cspca's", "Peak (MB)"]
+    print_table(f"Preparation on one core, medians of {repeats}", columns, rows(repeats))
 
 
 if __name__ == "__main__":
