@@ -31,10 +31,13 @@ class GatedBranches(nn.Module):
         self.mix = nn.Conv3d(width, width, 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        fused = self._fuse(inputs)
+        gate = pointwise(F.silu(pointwise(fused, self.gate_hidden)), self.gate).sigmoid()
+        return pointwise(fused * gate, self.mix)
+
+    def _fuse(self, inputs: Tensor) -> Tensor:
         views = inputs.split(1, dim=1) if self.isolated else [inputs] * 3
         branches = [branch(view) for branch, view in zip(self.branches, views, strict=True)]
         scores = [scorer(each.mean((2, 3, 4))) for each, scorer in zip(branches, cycle(self.scorers))]
         shares = torch.stack(scores).softmax(0).to(branches[0].dtype)[..., None, None, None]
-        fused = (branches[0] * shares[0]).addcmul_(branches[1], shares[1]).addcmul_(branches[2], shares[2])
-        gate = pointwise(F.silu(pointwise(fused, self.gate_hidden)), self.gate).sigmoid()
-        return pointwise(fused * gate, self.mix)
+        return (branches[0] * shares[0]).addcmul_(branches[1], shares[1]).addcmul_(branches[2], shares[2])

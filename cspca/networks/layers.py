@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cspca.networks.winograd import convolve_in_tiles, repays_tiling
+
 
 def is_exporting() -> bool:
     """Whether a graph is being recorded for another runtime, which knows only standard operators."""
@@ -27,11 +29,12 @@ def convolve(inputs: Tensor, weight: Tensor) -> Tensor:
     if is_exporting():
         # Given no bias, the ONNX exporter makes one of a shape that ONNX Runtime rejects.
         return F.conv3d(inputs, weight, weight.new_zeros(len(weight)), padding=1)
-    weight = channels_last(weight)
+    if not (inputs.is_cpu and inputs.dtype == torch.float32 and _one_dnn_is_usable()):
+        return F.conv3d(inputs, channels_last(weight), padding=1)
+    if repays_tiling(inputs):
+        return convolve_in_tiles(inputs, weight)
     # For one float32 sample with few channels or slices, F.conv3d picks a kernel 2 to 4 times slower.
-    if inputs.is_cpu and inputs.dtype == torch.float32 and _one_dnn_is_usable():
-        return torch.mkldnn_convolution(inputs, weight, None, (1, 1, 1), (1, 1, 1), (1, 1, 1), 1)
-    return F.conv3d(inputs, weight, padding=1)
+    return torch.mkldnn_convolution(inputs, channels_last(weight), None, (1, 1, 1), (1, 1, 1), (1, 1, 1), 1)
 
 
 def _one_dnn_is_usable() -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cspca.networks.base import Backbone, Features, Network
+from cspca.networks.enlarged import convolve_enlarged
 from cspca.networks.layers import Float32Conv, convolve, instance_norm, pointwise
 
 
@@ -25,12 +26,11 @@ class RefinementHead(nn.Module):
     def forward(self, features: Features) -> Tensor:
         logits, dec1, dec2, dec3 = features
         projected = (pointwise(dec2, self.project_dec2), pointwise(dec3, self.project_dec3))
-        streams = (dec1, *(F.interpolate(each, dec1.shape[2:], mode="trilinear") for each in projected))
         # The same as convolving the concatenation, without the copy or a gradient for the frozen dec1.
-        weights = self.fuse.weight.split([stream.shape[1] for stream in streams], dim=1)
-        hidden = convolve(streams[0], weights[0])
-        for stream, weight in zip(streams[1:], weights[1:], strict=True):
-            hidden += convolve(stream, weight)
+        weights = self.fuse.weight.split([stream.shape[1] for stream in (dec1, *projected)], dim=1)
+        hidden = convolve(dec1, weights[0])
+        for stream, weight in zip(projected, weights[1:], strict=True):
+            hidden = hidden + convolve_enlarged(stream, weight, dec1.shape[2:])
         residual = self.output(instance_norm(hidden, self.norm.weight, self.norm.bias).relu_())
         if residual.shape != logits.shape:
             residual = F.interpolate(residual, logits.shape[2:], mode="trilinear")

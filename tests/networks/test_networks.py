@@ -30,7 +30,7 @@ def test_unknown_backbone_lists_the_choices():
         build_backbone("resnet")
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 8, 24, 16), (1, 3, 10, 21, 19)])
+@pytest.mark.parametrize("shape", [(2, 3, 8, 24, 16), (1, 3, 10, 21, 19), (1, 3, 12, 24, 24)])
 def test_backbone_equals_the_plain_version_in_value_and_gradient(shape):
     torch.manual_seed(1)
     fast, image = build_backbone(), torch.randn(shape)
