@@ -10,8 +10,8 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import ArrayLike
 
-from analysis.files import written_whole
 from analysis.masks import Box
+from analysis.nifti import write_image
 
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
@@ -114,12 +114,14 @@ class Grid:
         whole[box] = part
         return whole
 
-    def write_nifti(self, path: Path, array: np.ndarray, description: str = "") -> None:
+    def nifti(self, array: np.ndarray, description: str = "") -> nib.Nifti1Image:
         affine = self.ras_affine
         image = nib.Nifti1Image(array.T, affine)
         image.set_qform(affine, code="scanner")
         image.set_sform(affine, code="scanner")
         image.header.set_xyzt_units("mm")
         image.header["descrip"] = description
-        with written_whole(path) as scratch:
-            nib.save(image, scratch)
+        return image
+
+    def write_nifti(self, path: Path, array: np.ndarray, description: str = "") -> None:
+        write_image(path, self.nifti(array, description))

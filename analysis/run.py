@@ -1,7 +1,6 @@
 """Reading a run folder. Volumes are loaded one at a time, when asked for."""
 
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from analysis.decision import OUTLINE_THRESHOLD
 from analysis.errors import InputError
 from analysis.evidence_metrics import NUMBER_COLUMNS, TEXT_COLUMNS
 from analysis.files import read_table
+from analysis.nifti import GZIP_ERRORS, read_voxels
 from analysis.prepared import PreparedStudy
 from analysis.run_folder import PREFIXES, case_folder, read_header
 
@@ -98,14 +98,14 @@ class Run:
     def probability(self, case_id: str, model: str = "model") -> np.ndarray:
         """Lesion probability on the scan's own grid."""
         with self._reading(case_id, f"{PREFIXES[model]}probability.nii.gz") as path:
-            return np.asarray(nib.Nifti1Image.from_filename(path).dataobj).T
+            return read_voxels(path, nib.Nifti1Image.from_filename(path))
 
     @contextmanager
     def _reading(self, case_id: str, name: str) -> Iterator[Path]:
         path = case_folder(self.folder, case_id) / name
         try:
             yield path
-        except (OSError, ValueError, EOFError, ImageFileError, zipfile.BadZipFile, zlib.error) as error:
+        except (*GZIP_ERRORS, ValueError, ImageFileError, zipfile.BadZipFile) as error:
             raise InputError(f"{path}: cannot read this map ({error})") from error
 
 

@@ -10,7 +10,7 @@ from analysis import evidence_metrics, metrics, picai
 from analysis.errors import UndefinedError, attempt
 from analysis.evidence import TARGETS
 from analysis.files import write_json
-from analysis.masks import dice
+from analysis.masks import bounding_box, dice
 from analysis.prepared import PreparedStudy
 from analysis.regions import lesions
 from analysis.run import Run
@@ -66,12 +66,12 @@ def score_maps(run: Run) -> MapResults:
             results.shares_in_field += _shares_in_field(study, lesion)
         for model in run.models:
             probability = run.probability(case_id, model)
-            results.matches[model].append(picai.match_lesions(probability, lesion))
-            if lesion.any():
+            box = bounding_box((probability != 0) | lesion)  # Most of a large scan lies outside the field.
+            probability, truth = probability[box], lesion[box]
+            results.matches[model].append(picai.match_lesions(probability, truth))
+            if truth.any():
                 found = probability > np.float64(run.outline_threshold)
-                results.dice[model].append(
-                    float(dice(*map(np.count_nonzero, (found[lesion], found, lesion))))
-                )
+                results.dice[model].append(float(dice(*map(np.count_nonzero, (found[truth], found, truth)))))
     return results
 
 

@@ -1,18 +1,19 @@
 """The one place where images enter."""
 
 import math
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import nibabel as nib
 import numpy as np
 import SimpleITK as sitk
+from isal import isal_zlib
 from nibabel.filebasedimages import ImageFileError
-from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
 from analysis.errors import InputError
+from analysis.nifti import GZIP_ERRORS, read_voxels
 from analysis.prepared import SEQUENCES
 from cspca.data.dicom.choice import choose
 from cspca.data.dicom.series import Catalogue, list_series
@@ -24,21 +25,8 @@ from cspca.data.volume import Volume, checked_volume
 
 _MM_PER_NIFTI_UNIT = {1: 1000.0, 3: 0.001}  # Metres and microns.
 _MHA_TRUE = (b"true", b"t", b"1")
-_READ_ERRORS = (
-    OSError,
-    EOFError,
-    ValueError,
-    KeyError,
-    RuntimeError,
-    zlib.error,
-    ImageFileError,
-    HeaderDataError,
-)
-
-
-def read_image(source: Source | Path | str) -> sitk.Image:
-    """A NIfTI, MHA or NRRD file or a DICOM series, as a finite 3D image with perpendicular axes."""
-    return read_volume(source if isinstance(source, Source) else Source(Path(source))).image()
+_READ_ERRORS = (*GZIP_ERRORS, ValueError, KeyError, RuntimeError, ImageFileError, HeaderDataError)
+_INFLATED_AT_ONCE = 2**16
 
 
 def read_volume(source: Source, sequence: str = "", catalogue: Catalogue = list_series) -> Volume:
@@ -78,14 +66,12 @@ def _read_nifti(path: Path, sequence: str) -> Volume:
     _check_size(nifti.shape[:3] if is_stack else nifti.shape, path)
     if not (header["sform_code"] or header["qform_code"]):
         raise InputError(f"{path}: its header states no orientation, so left and right are unknown")
-    with ImageOpener(str(path)) as stream:
-        array = np.asarray(nifti.from_stream(stream.fobj).dataobj)
-        stream.read(1)  # gzip tests its checksum only at the end of the file.
+    array = read_voxels(path, nifti)
     mm = _MM_PER_NIFTI_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
     affine = np.diag([-mm, -mm, mm, 1]) @ header.get_best_affine()
     if is_stack:
-        array = array[..., volume_index(description, sequence, path)].copy(order="F")
-    return checked_volume(array.reshape(nifti.shape[:3], order="F").T, affine, str(path), description)
+        array = array[volume_index(description, sequence, path)].copy()
+    return checked_volume(array.reshape(nifti.shape[2::-1]), affine, str(path), description)
 
 
 def _read_with_itk(path: Path) -> Volume:
@@ -117,9 +103,18 @@ def _mha_voxels(path: Path, reader: sitk.ImageFileReader) -> np.ndarray:
             return sitk.GetArrayFromImage(reader.Execute())
         byte_order = header.get(b"binarydatabyteordermsb", header.get(b"elementbyteordermsb"))
         dtype = sitk.GetArrayFromImage(sitk.Image(1, 1, reader.GetPixelID())).dtype
-        length = math.prod(reader.GetSize()) * dtype.itemsize
-        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # With a zlib or a gzip header.
-        voxels = inflater.decompress(stream.read(), length + 1)
-    if len(voxels) != length or not inflater.eof:
+        voxels = _inflate(stream, math.prod(reader.GetSize()) * dtype.itemsize)
+    return voxels.view(dtype.newbyteorder(">" if byte_order in _MHA_TRUE else "<"))
+
+
+def _inflate(stream: BinaryIO, length: int) -> np.ndarray:
+    """Exactly `length` bytes, inflated in pieces so that the image is held only once."""
+    inflater = isal_zlib.decompressobj(isal_zlib.MAX_WBITS | 32)  # With a zlib or a gzip header.
+    voxels, filled = np.empty(length, np.uint8), 0
+    while filled <= length and not inflater.eof and (compressed := stream.read(_INFLATED_AT_ONCE)):
+        piece = inflater.decompress(compressed, length + 1 - filled)
+        voxels.data[filled : filled + len(piece)] = piece[: length - filled]
+        filled += len(piece)
+    if filled != length or not inflater.eof:
         raise ValueError("its voxels do not match the size in its header")
-    return np.frombuffer(voxels, dtype.newbyteorder(">" if byte_order in _MHA_TRUE else "<"))
+    return voxels

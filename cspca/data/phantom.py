@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 from tqdm import tqdm
 
 from analysis.errors import InputError
-from analysis.files import write_table
+from analysis.files import write_table, written_whole
 from analysis.grid import Grid
 from analysis.prepared import PHANTOM_MARK, SEQUENCES
 from cspca.data.phantom_anatomy import draw_anatomy
@@ -77,7 +77,9 @@ def _write_study(folder: Path, seed: int, site: str, index: int) -> dict[str, st
 
     case_id = f"phantom-{site}{seed}-{index:04d}"
     for name, (grid, array) in volumes.items():
-        grid.write_nifti(folder / case_id / f"{name}.nii.gz", array, PHANTOM_MARK)
+        # By zlib, not `write_nifti`: caches know a phantom by its bytes, which other compressors change.
+        with written_whole(folder / case_id / f"{name}.nii.gz") as scratch:
+            grid.nifti(array, PHANTOM_MARK).to_filename(scratch)
     return {
         "case_id": case_id,
         **{name: f"{case_id}/{name}.nii.gz" for name in volumes},

@@ -7,7 +7,7 @@ import pytest
 import SimpleITK as sitk
 
 from cspca.data.dataset import load_dataset
-from cspca.data.images import read_image
+from cspca.data.images import read_volume
 from cspca.data.preparation import Preparation, prepare_study
 from tests.data.dicom_builders import (
     ADC,
@@ -29,7 +29,7 @@ def prostatex_study(prostatex_case):
 
 @pytest.fixture(scope="session")
 def prostatex_images(prostatex_case):
-    return {name: read_image(source) for name, source in prostatex_case.sources.items()}
+    return {name: read_volume(source).image() for name, source in prostatex_case.sources.items()}
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,8 @@ import SimpleITK as sitk
 
 from analysis.errors import InputError
 from analysis.grid import Grid
-from cspca.data.images import read_image
+from cspca.data.images import read_volume
+from cspca.data.sources import Source
 from tests.data.builders import assert_same_grid, grid_around, save_nifti, stored_as
 
 GRID = grid_around(size=(20, 24, 10))
@@ -22,6 +23,10 @@ FORMATS = [
     (".nrrd", False),
     (".nrrd", True),
 ]
+
+
+def read_image(path):
+    return read_volume(Source(path)).image()
 
 
 def assert_is_the_image(image, values=VALUES, grid=GRID):
