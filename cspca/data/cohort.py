@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -19,6 +20,7 @@ from cspca.data.digests import content_digest, scan_digest, text_digest
 from cspca.data.gaps import NO_GAPS, Gaps
 from cspca.data.manifest import Case
 from cspca.data.masks import warnings_in
+from cspca.data.memo import FileMemo
 from cspca.data.preparation import Preparation, checked_label, prepare_images, read_study
 
 logger = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ logger = logging.getLogger(__name__)
 _RECIPE_VERSION = 1
 """Raise this when the same files and settings would be prepared differently."""
 _MAX_DEFAULT_WORKERS = 8
+_MEMO_NAME = "files_read.json"
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,12 @@ def prepare_cohort(
     log_warnings: bool = True,
 ) -> list[PreparedCase]:
     """One result per case, in order. A bad study is returned as failed; a full disk stops the cohort."""
-    store = _Cache(Path(cache_dir) / "prepared", preparation, gaps)
+    memo = FileMemo(Path(cache_dir) / _MEMO_NAME)
+    store = _Cache(Path(cache_dir) / "prepared", preparation, gaps, memo)
     with ThreadPoolExecutor(workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)) as pool:
         results = pool.map(store.prepare, cases)
         prepared = list(tqdm(results, total=len(cases), desc="Preparing", unit="study"))
+    memo.save()
     for result in prepared if log_warnings else ():
         for warning in result.warnings:
             logger.warning("%s: %s", result.case.case_id, warning)
@@ -72,19 +77,20 @@ def prepare_cohort(
 class _Cache:
     """Each entry is one file, `<key>-<scan digest>.npz`, so it is there whole or not at all."""
 
-    def __init__(self, folder: Path, preparation: Preparation, gaps: Gaps) -> None:
+    def __init__(self, folder: Path, preparation: Preparation, gaps: Gaps, memo: FileMemo) -> None:
         self._folder = folder
         self._preparation = preparation
         self._gaps = gaps
+        self._memo = memo
         self._entries = {path.name.partition("-")[0]: path for path in folder.glob("*-*.npz")}
         # Many studies may share one archive or folder, which is then gone through once.
-        self._digest = cache(content_digest)
+        self._digest = cache(partial(memo.of, read=content_digest))
         self._catalogue = lru_cache(maxsize=64)(list_series)
 
     def prepare(self, case: Case) -> PreparedCase:
         with suppress(Exception):  # Reading the study afresh mends the entry or names the fault.
             if not self._gaps.faults(case) and (path := self._entries.get(self._key(case))):
-                return _result(case, path, PreparedStudy.load(path))
+                return _result(case, path, **self._memo.of(path, _stored_facts))
         try:
             images = read_study(case, self._catalogue, self._gaps)
             study = prepare_images(images, self._preparation)
@@ -98,7 +104,7 @@ class _Cache:
             study.save(path)
         except OSError as error:
             raise InputError(f"{self._folder}: cannot write the cache ({error.strerror or error})") from error
-        return _result(case, path, study)
+        return _result(case, path, **_facts(study))
 
     def _key(self, case: Case) -> str:
         content = {name: (self._digest(source.path), source.series) for name, source in case.sources.items()}
@@ -108,14 +114,26 @@ class _Cache:
         return text_digest(json.dumps(recipe))[:32]
 
 
-def _result(case: Case, path: Path, study: PreparedStudy) -> PreparedCase:
+def _stored_facts(path: Path) -> dict[str, Any]:
+    """Loading the whole entry tests its checksums."""
+    return _facts(PreparedStudy.load(path))
+
+
+def _facts(study: PreparedStudy) -> dict[str, Any]:
     voxels = study.scan_lesion_voxels
+    has_lesion = None if voxels is None else voxels.size > 0
+    return {"has_lesion": has_lesion, "phantom": study.phantom, "notes": study.notes}
+
+
+def _result(
+    case: Case, path: Path, has_lesion: bool | None, phantom: bool, notes: Sequence[str]
+) -> PreparedCase:
     return PreparedCase(
         case=case,
         path=path,
-        label=case.label if voxels is None else checked_label(case, voxels.size > 0),
-        has_lesion_mask=voxels is not None,
-        phantom=study.phantom,
+        label=case.label if has_lesion is None else checked_label(case, has_lesion),
+        has_lesion_mask=has_lesion is not None,
+        phantom=phantom,
         scan_digest=path.stem.partition("-")[2],
-        notes=study.notes,
+        notes=tuple(notes),
     )

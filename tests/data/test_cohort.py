@@ -2,6 +2,7 @@ import errno
 import multiprocessing
 import os
 import shutil
+import time
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
@@ -12,7 +13,7 @@ import pytest
 
 from analysis.errors import InputError
 from analysis.prepared import PreparedStudy
-from cspca.data import cohort
+from cspca.data import cohort, memo
 from cspca.data.cohort import prepare_cohort
 from cspca.data.preparation import prepare_study
 from tests.data.builders import SMALL, assert_same_study, saved_case, stored_as, study_images, with_values
@@ -80,6 +81,47 @@ def test_new_content_with_the_old_size_and_time_is_noticed(prepare, case, tmp_pa
     np.testing.assert_array_equal(
         PreparedStudy.load(prepare(case).path).signal["hbv"], 2 * before.signal["hbv"]
     )
+
+
+@pytest.fixture
+def remembered(prepare, case, monkeypatch):
+    """The result of a case whose files and entry were old enough to be remembered."""
+    monkeypatch.setattr(memo, "_SETTLED_NS", 20_000_000)
+    prepare(case)
+    time.sleep(0.05)
+    return prepare(case)
+
+
+def test_untouched_files_and_entries_are_not_opened_again(prepare, case, remembered):
+    with (
+        mock.patch("hashlib.file_digest", side_effect=AssertionError),
+        mock.patch("numpy.load", side_effect=AssertionError),
+    ):
+        assert prepare(case) == remembered
+    assert "contradicts the stated label" in prepare(replace(case, label=0)).reason
+
+
+def test_a_remembered_file_that_changes_is_noticed(prepare, case, remembered, tmp_path):
+    stat = case.hbv.path.stat()
+    saved_case(tmp_path / "scans", {"hbv": study_images()["hbv"] * 2})
+    os.utime(case.hbv.path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert prepare(case).path not in (None, remembered.path)
+
+
+@pytest.mark.parametrize("damaged", ["entry", "memo"])
+def test_damage_after_remembering_is_mended(prepare, case, remembered, tmp_path, damaged):
+    path = remembered.path if damaged == "entry" else tmp_path / "cache/files_read.json"
+    path.write_bytes(bytes(path.stat().st_size))
+    assert prepare(case) == remembered
+    assert_same_study(PreparedStudy.load(remembered.path), prepare_study(case, SMALL))
+
+
+def test_a_file_that_was_just_written_is_not_remembered(tmp_path):
+    (path := tmp_path / "scan").write_text("new")
+    files = memo.FileMemo(tmp_path / "memo.json")
+    assert files.of(path, lambda path: path.read_text()) == "new"
+    files.save()
+    assert not (tmp_path / "memo.json").exists()
 
 
 def test_other_settings_get_their_own_entry(prepare, case):
