@@ -107,8 +107,7 @@ def pooled_bootstrap_mean(values: ArrayLike, *, resamples: int = RESAMPLES, seed
 def running_totals(weights: np.ndarray) -> np.ndarray:
     """Row k holds the sum of the first k rows, from none of them to all."""
     totals = np.zeros((len(weights) + 1, weights.shape[1]), dtype=weights.dtype)
-    for number, row in enumerate(weights):  # Several times faster than cumsum down this axis.
-        np.add(totals[number], row, out=totals[number + 1])
+    np.cumsum(weights, axis=0, dtype=weights.dtype, out=totals[1:])
     return totals
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from analysis.bootstrap import FEWEST_PATIENTS, RESAMPLES, Estimate, Statistic, bootstrap, running_totals
+from analysis.bootstrap import FEWEST_PATIENTS, RESAMPLES, Estimate, Statistic, bootstrap
 from analysis.decision import positives_needed
 from analysis.errors import InputError
 from analysis.metrics import matched_point, operating_curve
@@ -63,18 +63,18 @@ def compare_models(
     """
     labels, patients = np.asarray(labels), np.asarray(patients)
     models = [np.atleast_2d(np.asarray(scores, dtype=float)) for scores in (first, second)]
-    points = [
-        pd.DataFrame([matched_point(operating_curve(row, labels), target) for row in each]) for each in models
-    ]
-    flags = [
-        (each >= point[["cut"]].to_numpy()).mean(axis=0) for each, point in zip(models, points, strict=True)
-    ]
+    points = [[matched_point(operating_curve(row, labels), target) for row in each] for each in models]
+    cuts, caught, spared = (
+        [np.array([point[name] for point in each]) for each in points]
+        for name in ("cut", "sensitivity", "specificity")
+    )
+    flags = [(each >= cut[:, None]).mean(axis=0) for each, cut in zip(models, cuts, strict=True)]
     cleared, newly_flagged = discordant_patients(
         flags[0][labels == 0], flags[1][labels == 0], patients[labels == 0]
     )
     return Comparison(
-        sensitivity=(float(points[0]["sensitivity"].mean()), float(points[1]["sensitivity"].mean())),
-        specificity=(float(points[0]["specificity"].mean()), float(points[1]["specificity"].mean())),
+        sensitivity=(float(caught[0].mean()), float(caught[1].mean())),
+        specificity=(float(spared[0].mean()), float(spared[1].mean())),
         gain=_gain(models, labels, patients, target, resamples),
         cleared=cleared,
         newly_flagged=newly_flagged,
@@ -96,16 +96,30 @@ def _matched_specificity(seeds: np.ndarray, labels: np.ndarray, target: float) -
     rankings = []
     for scores in seeds:
         rising = np.argsort(scores)
-        positives, negatives = rising[labels[rising] == 1][::-1], rising[labels[rising] == 0]
-        rankings.append((positives, negatives, np.searchsorted(scores[negatives], scores[positives])))
+        positives, negatives = rising[labels[rising] == 1], rising[labels[rising] == 0]
+        negatives_below = np.searchsorted(scores[negatives], scores[positives]).astype(np.int32)
+        rankings.append((positives, negatives, negatives_below))
+    ranks = np.arange(np.count_nonzero(labels == 0), dtype=np.int32)[:, None]
 
     def specificity(weights: np.ndarray) -> np.ndarray:
-        total = np.zeros(weights.shape[1])
+        cancers = weights[labels == 1].sum(axis=0, dtype=np.int32)
+        others = weights.sum(axis=0, dtype=np.int32) - cancers
+        spare = (cancers - positives_needed(cancers, target)).astype(np.int32)
+        cleared = np.zeros(weights.shape[1])
         for positives, negatives, negatives_below in rankings:
-            caught, cleared = running_totals(weights[positives]), running_totals(weights[negatives])
-            last_needed = (caught[1:-1] < positives_needed(caught[-1], target)).sum(axis=0)
-            below = cleared[negatives_below[last_needed], np.arange(len(total))]
-            total += np.where(caught[-1] > 0, below / cleared[-1], np.nan)
-        return total / len(rankings)
+            is_below = ranks < negatives_below[_passed_over(weights[positives], spare)]
+            cleared += np.einsum("ij,ij->j", weights[negatives], is_below)
+        return np.where(cancers > 0, cleared / others / len(rankings), np.nan)
 
     return specificity
+
+
+def _passed_over(weights: np.ndarray, spare: np.ndarray) -> np.ndarray:
+    """For each resample, how many of the first rows weigh no more than `spare` together."""
+    rows, left = np.zeros_like(spare), spare.copy()
+    for row in weights:
+        left -= row
+        if not np.count_nonzero(fits := left >= 0):
+            break
+        rows += fits
+    return rows

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import f1_score, r2_score
 
 from analysis.errors import UndefinedError, attempt
 from analysis.evidence import CLASSES, TARGETS, UNGRADED
@@ -76,6 +75,8 @@ def _mae(rows: pd.DataFrame, target: str) -> float:
 
 
 def _r_squared(rows: pd.DataFrame, target: str) -> float:
+    from sklearn.metrics import r2_score  # Slow to import, and every reader of runs imports this module.
+
     measured, predicted = _pairs(rows, target)
     if measured.nunique() < 2:
         raise UndefinedError("the measured contrast does not vary")
@@ -84,6 +85,8 @@ def _r_squared(rows: pd.DataFrame, target: str) -> float:
 
 def _macro_f1(rows: pd.DataFrame) -> float:
     """Over the classes that occur or are predicted. An ungraded lesion takes its likelier cancer class."""
+    from sklearn.metrics import f1_score
+
     if rows.empty:
         raise UndefinedError("there are no outlined lesions")
     names, probabilities = np.array(CLASSES), rows[[f"probability_{name}" for name in CLASSES]].to_numpy()

@@ -54,10 +54,11 @@ def operating_curve(scores: ArrayLike, labels: ArrayLike) -> pd.DataFrame:
 
 def matched_point(curve: pd.DataFrame, target: float) -> pd.Series:
     """The most specific row of a curve whose sensitivity is at least `target`."""
-    reaching = curve[curve["sensitivity"] >= target - 1e-12]
-    if reaching.empty:
+    caught, cleared = curve["sensitivity"].to_numpy(), curve["specificity"].to_numpy()
+    reaching = np.flatnonzero(caught >= target - 1e-12)
+    if not reaching.size:
         raise UndefinedError(f"no operating point reaches a sensitivity of {target}")
-    return reaching.sort_values(["specificity", "sensitivity"]).iloc[-1]
+    return curve.iloc[reaching[np.lexsort((caught[reaching], cleared[reaching]))[-1]]]
 
 
 def nearest_point(curve: pd.DataFrame, target: float) -> pd.Series:

@@ -5,7 +5,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from analysis.bootstrap import Estimate, bootstrap
+from analysis.bootstrap import Estimate, bootstrap, running_totals
 from analysis.errors import UndefinedError
 
 
@@ -46,13 +46,14 @@ def paired_effect_size(differences: ArrayLike) -> Estimate:
     differences = _finite(differences)
     if not differences.any():
         return Estimate(0.0, 0.0, 0.0, 1.0)
-    # The signed-rank sum counts the pairs whose sum is positive, less those whose sum is negative.
-    signs, moved = np.sign(differences[:, None] + differences), differences != 0
-    signs *= np.outer(moved, moved)
+    order = np.argsort(np.abs(differences))[np.count_nonzero(differences == 0) :]
+    sizes, signs = np.abs(differences[order]), np.sign(differences[order])
+    smaller, no_larger = (np.searchsorted(sizes, sizes, side) for side in ("left", "right"))
 
     def correlation(weights: np.ndarray) -> np.ndarray:
-        size = moved @ weights
-        return (((signs @ weights) * weights).sum(axis=0) + np.diag(signs) @ weights) / (size * (size + 1))
+        totals = running_totals(moved := weights[order])
+        twice_ranks = totals[smaller] + totals[no_larger] + 1  # Ties share their mean rank.
+        return signs @ (moved * twice_ranks) / (totals[-1] * (totals[-1] + 1.0))
 
     return bootstrap(correlation, np.arange(len(differences)))[0]
 
