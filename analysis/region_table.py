@@ -1,4 +1,4 @@
-"""Every region of a study or a run, with its size, position and contrast: the content of `regions.csv`."""
+"""Every region of a run, with its size, position and contrast: the content of `regions.csv`."""
 
 import zlib
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import special
 
 from analysis.contrast import contrasts, ring
-from analysis.decision import MIN_VOLUME_MM3, OUTLINE_THRESHOLD, false_positives, min_voxels
+from analysis.decision import false_positives, min_voxels
 from analysis.errors import InputError
 from analysis.masks import Region
 from analysis.prepared import SEQUENCES, PreparedStudy
@@ -19,6 +19,9 @@ from analysis.suppression import cosine_similarity, unmatched
 
 FALSE_POSITIVE_KINDS = {"model": "false_positive", "bare": "bare_false_positive"}
 _COLUMNS = {
+    "case_id": "str",
+    "patient_id": "str",
+    "label": "int",
     "region": "str",
     "number": "int",
     "shape_of": "str",
@@ -67,19 +70,7 @@ def run_regions(run: Run, threshold: float | None = None) -> pd.DataFrame:
         known = {"case_id": case_id, "patient_id": case["patient_id"], "label": case["label"]}
         seed = case_seed(str(case_id))
         rows += [known | row for row in _rows(study, logits, threshold, run.header["min_volume_mm3"], seed)]
-    return _table(rows, {"case_id": "str", "patient_id": "str", "label": "int"} | _COLUMNS)
-
-
-def study_regions(
-    study: PreparedStudy,
-    logits: np.ndarray,
-    threshold: float = OUTLINE_THRESHOLD,
-    *,
-    min_volume_mm3: float = MIN_VOLUME_MM3,
-    seed: int = 0,
-) -> pd.DataFrame:
-    """The regions of one study. Without a lesion mask it is taken to have no lesion."""
-    return _table(list(_rows(study, {"model": logits}, threshold, min_volume_mm3, seed)), _COLUMNS)
+    return pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
 
 
 def case_contrasts(regions: pd.DataFrame) -> pd.DataFrame:
@@ -133,10 +124,6 @@ def named_regions(
 
 def _healthy(study: PreparedStudy) -> np.ndarray:
     return np.logical_and(study.gland, study.inside) & ~lesion_voxels(study)
-
-
-def _table(rows: list[dict[str, Any]], types: dict[str, str]) -> pd.DataFrame:
-    return pd.DataFrame(rows, columns=list(types)).astype(types)
 
 
 def _rows(

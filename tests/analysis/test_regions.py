@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from analysis.contrast import contrast_ratio, ring
 from analysis.masks import Region
-from analysis.region_table import case_contrasts, run_regions, study_regions
+from analysis.region_table import case_contrasts, run_regions
 from analysis.regions import lesions, mirrored, random_control
 from analysis.run import Run
 from analysis.run_writer import CaseInfo
@@ -106,9 +106,18 @@ def test_lesions_that_touch_at_a_corner_are_one():
     ]
 
 
-def test_the_table_gives_the_painted_contrasts_and_positions():
+@pytest.fixture
+def regions_of(tmp_path):
+    def regions_of(study, logits):
+        case = CaseInfo("a", "a", int(study.lesion.any()))
+        return run_regions(Run.load(write_run(tmp_path / "run", [(case, study, logits)])))
+
+    return regions_of
+
+
+def test_the_table_gives_the_painted_contrasts_and_positions(regions_of):
     study = make_study([LESION], [MIMIC], likeness=0.5)
-    table = study_regions(study, logit_map((LESION, 3), (MIMIC, 0.4)))
+    table = regions_of(study, logit_map((LESION, 3), (MIMIC, 0.4)))
     assert sorted(table["region"]) == ["benign", "control", "control", "false_positive", "lesion"]
     rows = table.set_index("region")
     for kind, share in {"lesion": 1, "false_positive": 0.5, "benign": 0}.items():
@@ -120,17 +129,17 @@ def test_the_table_gives_the_painted_contrasts_and_positions():
     assert list(rows.loc["false_positive", ["volume_mm3", "cosine_to_lesion"]]) == pytest.approx([150, 1])
 
 
-def test_other_lesions_and_padding_stay_out_of_a_ring():
+def test_other_lesions_and_padding_stay_out_of_a_ring(regions_of):
     study = make_study([LESION, np.s_[4:6, 26:32, 18:22]])
     study.inside[:, 33:] = False
     study.signal["adc"][:, 33:] = 0
-    table = study_regions(study, logit_map())
+    table = regions_of(study, logit_map())
     assert list(table["adc"][table["region"] == "lesion"]) == pytest.approx([-0.5, -0.5])
 
 
-def test_an_empty_ring_gives_no_ratio_and_says_so():
+def test_an_empty_ring_gives_no_ratio_and_says_so(regions_of):
     study = replace(make_study(), gland=painted(np.s_[1:9, 30:42, 4:14]))
-    (row,) = study_regions(study, logit_map((MIMIC, 2))).query("region == 'false_positive'").itertuples()
+    (row,) = regions_of(study, logit_map((MIMIC, 2))).query("region == 'false_positive'").itertuples()
     assert (row.ring_voxels, row.note) == (0, "empty ring")
     assert np.isnan([row.t2w, row.hbv, row.adc]).all()
 
