@@ -33,8 +33,16 @@ def _regions(run: Path, threshold: float | None = None) -> str:
 
 def _report(runs: list[Path], out: Path, **options: Any) -> str:
     from analysis.report import Options, write_report
+    from analysis.report.study import write_study_report
+    from analysis.report.study.observations import STUDY_FILE
 
-    return str(write_report(runs, out, Options(**options)))
+    if not (studies := [folder for folder in runs if (folder / STUDY_FILE).is_file()]):
+        return str(write_report(runs, out, Options(**options)))
+    if len(runs) > 1:
+        raise InputError(f"{studies[0]} is a study, which gets a report of its own; name it alone")
+    if unused := [f"--{name}" for name in options if name not in ("sensitivity", "prevalence")]:
+        raise InputError(f"{studies[0]} is a study, and only a report on runs takes {' or '.join(unused)}")
+    return str(write_study_report(studies[0], out, Options(**options)))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,7 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     report = command("report", _report, "write one HTML page, with its tables as CSV and its figures as SVG")
     for each in (metrics, regions):
         each.add_argument("run", type=Path, metavar="RUN")
-    report.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    report.add_argument(
+        "runs", type=Path, nargs="+", metavar="RUN", help="run folders, or one study's folder"
+    )
     report.add_argument("--out", type=Path, required=True, metavar="DIR")
     for each in (regions, report):
         each.add_argument(

@@ -22,10 +22,10 @@ class Answer:
 
 
 def answers(series: Series) -> list[Answer]:
-    return [_head(series) if series.refined else _detection(series), _false_positives(series)]
+    return [_head(series) if series.refined else _detection(series), false_positives(series)]
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
@@ -64,14 +64,19 @@ def _head(series: Series) -> Answer:
     detail = (
         f"With each set to find at least {series.options.sensitivity:.0%} of the cancers (they reach "
         f"{reached}), the backbone clears {result.specificity[0]:.0%} of the cases without cancer and the "
-        f"refined model {result.specificity[1]:.0%}. This rests on {_count(patients[1], 'patient')} with "
+        f"refined model {result.specificity[1]:.0%}. This rests on {counted(patients[1], 'patient')} with "
         f"cancer and {patients[0]} without."
     )
+    return judge_gain(question, detail, gain, result.specificity)
+
+
+def judge_gain(question: str, detail: str, gain: Estimate | None, specificity: tuple[float, float]) -> Answer:
+    """The verdict on a gain in specificity at matched sensitivity."""
     if gain is None:
         return Answer(question, "Too few patients to tell", detail)
     detail += f" The change is {100 * gain.value:+z.1f} points,"
     detail += f" with a 95% interval from {100 * gain.low:+z.1f} to {100 * gain.high:+z.1f}."
-    if result.specificity == (1, 1):
+    if specificity == (1, 1):
         return Answer(question, "No, there was nothing left to gain", detail, "plain")
     verdict, tone = {
         1: ("Yes", "good"),
@@ -81,7 +86,7 @@ def _head(series: Series) -> Answer:
     return Answer(question, verdict, detail, tone)
 
 
-def _false_positives(series: Series) -> Answer:
+def false_positives(series: Series) -> Answer:
     question = "What do the false positives resemble?"
     regions, counts = series.regions, series.regions["region"].value_counts()
     levels = " or ".join(sorted({f"{each.region_threshold:.3g}" for each in series.runs}))
@@ -100,7 +105,7 @@ def _false_positives(series: Series) -> Answer:
         return Answer(question, "There are none", detail, "plain")
     owner = "The backbone" if model == "bare" else "The model"
     seeds = f" over {len(series.runs)} seeds" if len(series.runs) > 1 else ""
-    detail = f"{owner} has {_count(counts[kind], 'false positive')} above a probability of {levels}{seeds}."
+    detail = f"{owner} has {counted(counts[kind], 'false positive')} above a probability of {levels}{seeds}."
     if series.refined:
         detail += (
             f" The head suppresses {regions['suppressed'].sum()} and creates {regions['created'].sum()}."

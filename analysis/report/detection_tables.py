@@ -15,9 +15,13 @@ from analysis.summary import METRIC_NAMES
 _MOST_STRATA = 12
 
 
-def _metric(measured: MeasuredRun, model: str, metric: str) -> float | UndefinedError:
-    values = measured.summary["models"][model]
+def stored_metric(values: dict[str, Any], metric: str) -> Any:
+    """One of a summary's metrics, or the reason why it has no value."""
     return UndefinedError(values["undefined"][metric]) if values[metric] is None else values[metric]
+
+
+def _metric(measured: MeasuredRun, model: str, metric: str) -> float | UndefinedError:
+    return stored_metric(measured.summary["models"][model], metric)
 
 
 def cohort(series: Series) -> Table:

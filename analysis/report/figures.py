@@ -61,13 +61,17 @@ def styled() -> Any:
     return mpl.rc_context(_STYLE)
 
 
-def _panels(count: int, height: float = 3.2, **shared: Any) -> tuple[Canvas, list[Axes]]:
+def new_panels(count: int, height: float = 3.2, **shared: Any) -> tuple[Canvas, list[Axes]]:
     canvas = Canvas(figsize=(10, height), layout="constrained")
     return canvas, list(canvas.subplots(1, count, squeeze=False, **shared)[0])
 
 
 def _svg(canvas: Canvas, shown: list[Series]) -> str:
-    if any(series.synthetic for series in shown):
+    return svg_of(canvas, any(series.synthetic for series in shown))
+
+
+def svg_of(canvas: Canvas, synthetic: bool) -> str:
+    if synthetic:
         canvas.suptitle(
             PHANTOM_LABEL,
             x=0.995,
@@ -87,7 +91,7 @@ def _say_why(axes: Axes, reason: object) -> None:
 
 
 def curves(series: Series) -> Figure:
-    canvas, (cases, lesions) = _panels(2, 3.8)
+    canvas, (cases, lesions) = new_panels(2, 3.8)
     for model, name in series.models.items():
         line: dict[str, Any] = {"color": COLOURS[model], "lw": 1.8 if len(series.runs) == 1 else 1.1}
         for each in series.runs:
@@ -162,7 +166,9 @@ def contrasts(shown: list[Series]) -> Figure:
         for series in shown
         for kind, name in series.kinds.items()
     ]
-    canvas, panels = _panels(len(SEQUENCES), 1 + len(rows) * (0.45 if len(shown) == 1 else 0.28), sharey=True)
+    canvas, panels = new_panels(
+        len(SEQUENCES), 1 + len(rows) * (0.45 if len(shown) == 1 else 0.28), sharey=True
+    )
     for axes, sequence in zip(panels, SEQUENCES, strict=True):
         _strips(axes, [(name, kind, table[sequence]) for name, kind, table in rows])
         axes.set_title(sequence.upper())
@@ -174,7 +180,7 @@ def contrasts(shown: list[Series]) -> Figure:
 
 
 def head(series: Series) -> Figure:
-    canvas, (scores, *bars) = _panels(3)
+    canvas, (scores, *bars) = new_panels(3)
     for label, kind, name in ((0, "benign", "No cancer"), (1, "lesion", "Cancer")):
         chosen = series.cases["label"].to_numpy() == label
         points = [series.column("score", model)[:, chosen].ravel() for model in ("bare", "model")]
@@ -212,7 +218,7 @@ def head(series: Series) -> Figure:
 
 
 def seeds(series: Series) -> Figure:
-    canvas, (own, matched) = _panels(2, 3.4)
+    canvas, (own, matched) = new_panels(2, 3.4)
     for each, effect in zip(series.runs, series.head_effect_by_seed, strict=True):
         if isinstance(effect, UndefinedError):
             continue
@@ -233,7 +239,7 @@ def seeds(series: Series) -> Figure:
 
 
 def evidence(series: Series, rows: pd.DataFrame) -> Figure:
-    canvas, (axes,) = _panels(1, 2.6)
+    canvas, (axes,) = new_panels(1, 2.6)
     _strips(axes, [(name, kind, patient_evidence(rows, kind)) for kind, name in series.kinds.items()])
     axes.set(xlabel="Evidence, 1 - P(benign)", xlim=_UNIT_RANGE)
     caption = "Each dot is a patient and each bar a median."
@@ -242,7 +248,7 @@ def evidence(series: Series, rows: pd.DataFrame) -> Figure:
 
 def variants(shown: list[Series]) -> Figure:
     """The paper's Figure 3."""
-    canvas, (errors, fits) = _panels(2, 2.2 + 0.35 * len(shown), sharey=True, width_ratios=(2, 3))
+    canvas, (errors, fits) = new_panels(2, 2.2 + 0.35 * len(shown), sharey=True, width_ratios=(2, 3))
     _errors_by_seed(errors, shown)
     _r_squared_map(fits, shown)
     errors.set_yticks(range(len(shown)), [evidence_tables.label(series, shown) for series in shown])

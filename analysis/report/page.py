@@ -36,20 +36,25 @@ class Section:
 def write_report(runs: Sequence[Path | str], out: Path | str, options: Options | None = None) -> Path:
     """Write `index.html`, `tables/` and `figures/` into `out`, and return the page's path."""
     page = Path(out) / "index.html"
-    earlier = _earlier_files(page)
+    earlier = earlier_files(page)
     everything = load_series([Path(run) for run in runs], options or Options())
     with figures.styled():
         overview = _overview(everything)
         sections = {series: _sections(series, alone=len(everything) == 1) for series in everything}
 
-    files = _files([overview], {}, any(series.synthetic for series in everything))
+    files = files_of([overview], {}, any(series.synthetic for series in everything))
     for series in everything:
-        files |= _files(sections[series], _measurements(series), series.synthetic)
+        files |= files_of(sections[series], _measurements(series), series.synthetic)
+    helpers = {"answers": answers, "gallery": gallery, "notes": _notes}
+    html = render("report.html", everything=everything, overview=overview, sections=sections, **helpers)
+    return publish(page, html, files, earlier)
+
+
+def publish(page: Path, html: str, files: dict[str, pd.DataFrame | str], earlier: set[str]) -> Path:
+    """Write a page and its files in place of the `earlier` ones, and over nothing else."""
     for name in files.keys() - earlier:
         if (page.parent / name).exists():
             raise InputError(f"{page.parent / name} would be overwritten; choose another output folder")
-
-    html = _render(everything=everything, overview=overview, sections=sections)
     for name in earlier:
         (page.parent / name).unlink(missing_ok=True)
     # The page goes first, as its links are the record of which files belong to the report.
@@ -62,7 +67,7 @@ def write_report(runs: Sequence[Path | str], out: Path | str, options: Options |
     return page
 
 
-def _earlier_files(page: Path) -> set[str]:
+def earlier_files(page: Path) -> set[str]:
     """The files of the report that this one replaces."""
     if not page.exists():
         return set()
@@ -74,7 +79,8 @@ def _earlier_files(page: Path) -> set[str]:
     return set(_LINKED_FILE.findall(html))
 
 
-def _section(title: str, prefix: str, items: Sequence[Table | Figure]) -> Section:
+def section_of(title: str, prefix: str, items: Sequence[Table | Figure]) -> Section:
+    """Tables without rows are left out."""
     return Section(title, prefix, [item for item in items if isinstance(item, Figure) or item.rows])
 
 
@@ -83,7 +89,7 @@ def _overview(everything: list[Series]) -> Section:
     if len(everything) > 1:
         items = [comparison_tables.between_models(everything), figures.contrasts(everything)]
         items += _variants(everything)
-    return _section("Side by side", "all", items)
+    return section_of("Side by side", "all", items)
 
 
 def _variants(everything: list[Series]) -> list[Table | Figure]:
@@ -128,7 +134,7 @@ def _sections(series: Series, alone: bool) -> list[Section]:
         detection_tables.failures(series),
         *detection_tables.strata(series),
     ]
-    return [_section(title, str(series.number), items) for title, items in groups.items()]
+    return [section_of(title, str(series.number), items) for title, items in groups.items()]
 
 
 def _file_name(section: Section, item: Table | Figure) -> str:
@@ -136,7 +142,7 @@ def _file_name(section: Section, item: Table | Figure) -> str:
     return f"figures/{stem}.svg" if isinstance(item, Figure) else f"tables/{stem}.csv"
 
 
-def _files(
+def files_of(
     sections: list[Section], tables: dict[str, pd.DataFrame], synthetic: bool
 ) -> dict[str, pd.DataFrame | str]:
     """Each file's content by name: the sections' items, and further `tables`."""
@@ -173,7 +179,7 @@ def _data_uri(content: bytes | str, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(raw).decode()}"
 
 
-def _render(**context: object) -> str:
+def render(template: str, **context: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("analysis.report", "templates"),
         autoescape=True,
@@ -183,5 +189,5 @@ def _render(**context: object) -> str:
     )
     environment.filters |= {"show": show, "data_uri": _data_uri}
     environment.tests["missing"] = pd.isna
-    helpers = {"answers": answers, "gallery": gallery, "notes": _notes, "file_name": _file_name}
-    return environment.get_template("report.html").render(**context, **helpers, version=version("cspca"))
+    environment.globals |= {"file_name": _file_name, "version": version("cspca")}
+    return environment.get_template(template).render(**context)

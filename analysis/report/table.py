@@ -16,6 +16,15 @@ class OverSeeds(NamedTuple):
     sd: float | None
 
 
+class Tally(NamedTuple):
+    """In how many of the planned runs something held. The rest are those in which it did not."""
+
+    held: int
+    planned: int
+    undefined: int = 0
+    missing: int = 0
+
+
 class P(float):
     """A p value."""
 
@@ -33,6 +42,16 @@ class Table:
     title: str
     caption: str
     rows: list[dict[str, Any]]
+    folded: bool = False
+    """Whether the page shows its rows only when asked."""
+    grouped: int = 0
+    """How many leading columns name a group of rows. The page names each group once."""
+
+    def repeated(self, number: int) -> int:
+        """How many of a row's leading cells name the same group as the row above."""
+        cells = (list(self.rows[each].values())[: self.grouped] for each in (number, number - 1))
+        same = [ours == above for ours, above in zip(*cells, strict=True)]
+        return [*same, False].index(False) if number else 0
 
     @property
     def columns(self) -> list[str]:
@@ -68,6 +87,9 @@ def _parts(column: str, cell: Any) -> dict[str, Any]:
             return {column: cell.value, f"{column}, 95% low": cell.low, f"{column}, 95% high": cell.high}
         case OverSeeds():
             return {column: cell.mean, f"{column}, SD": cell.sd}
+        case Tally(held, planned, undefined, missing):
+            others = {"planned": planned, "undefined": undefined, "missing": missing}
+            return {column: held} | {f"{column}, {name}": count for name, count in others.items()}
         case UndefinedError():
             return {column: None}
     return {column: cell}
@@ -80,6 +102,9 @@ def show(cell: Any) -> str:
             return f"{_signed(cell.value)} [{_signed(cell.low)}, {_signed(cell.high)}]"
         case OverSeeds():
             return show(cell.mean) + ("" if cell.sd is None else f" ± {cell.sd:.3f}")
+        case Tally(held, planned, undefined, missing):
+            gaps = [f"{n} {name}" for n, name in ((undefined, "undefined"), (missing, "missing")) if n]
+            return f"{held} of {planned}" + (f" ({', '.join(gaps)})" if gaps else "")
         case UndefinedError():
             return "undefined"
         case None:

@@ -1,0 +1,80 @@
+"""What the study saw, and what it did not: cohorts, jobs without a result, and studies left out."""
+
+from collections import Counter
+
+from analysis.report.study.observations import NO_RESULT, Study, finished, groups_by
+from analysis.report.table import Table
+
+_COUNTS = {
+    "cases": "Studies",
+    "positive": "With cancer",
+    "negative": "Without",
+    "failed": "Failed",
+    "unlabelled": "Unlabelled",
+    "lesions": "Lesions",
+    "positive_without_mask": "Cancers without a mask",
+    "lesions_outside_field": "Lesions outside the field",
+}
+
+
+def cohorts(study: Study) -> Table:
+    """The paper's Table 1."""
+    held_out = groups_by([each for each in study.observations if each.held_out], Fold="fold")
+    external = groups_by([each for each in study.observations if not each.held_out], Cohort="cohort_name")
+    rows = []
+    for _, group in held_out + external:
+        fold = f", fold {group[0].fold}" if group[0].held_out and group[0].fold is not None else ""
+        cells = {"Patients": NO_RESULT}
+        if best := min(finished(group), key=lambda each: len(each.digest["left_out"]), default=None):
+            cells = {"Patients": best.digest["patients"]}
+            cells |= {heading: best.summary["counts"][name] for name, heading in _COUNTS.items()}
+        rows.append({"Cohort": group[0].cohort_name + fold} | cells)
+    caption = (
+        "As in the run that processed the most. Failed and unlabelled studies are in no metric. A cancer "
+        "without a mask counts only for case metrics, and a lesion outside the field is a miss."
+    )
+    return Table("cohorts", "Cohorts", caption, rows)
+
+
+def left_out(study: Study) -> Table:
+    runs = Counter(
+        (each.cohort_name, case_id, study.portable(reason))
+        for each in finished(study.observations)
+        for case_id, reason in each.digest["left_out"].items()
+    )
+    rows = [
+        {"Cohort": cohort, "Study": case_id, "Runs": count, "Reason": reason}
+        for (cohort, case_id, reason), count in runs.items()
+    ]
+    caption = "These were neither flagged nor cleared in so many runs."
+    return Table("left-out", "Studies left out", caption, rows, folded=len(rows) > 20, grouped=1)
+
+
+def jobs(study: Study) -> list[Table]:
+    statuses = dict.fromkeys(["done", "failed", "blocked", *(job.status for job in study.jobs)])
+    counts = [
+        named | {status.capitalize(): sum(job.status == status for job in group) for status in statuses}
+        for named, group in groups_by(study.jobs, Kind="kind")
+    ]
+    unfinished = [
+        (job.status == "failed", {"Job": job.name, "Reason": study.portable(job.reason or job.status)})
+        for job in study.jobs
+        if job.status != "done"
+    ]
+    failed, blocked = ([row for failed, row in unfinished if failed == which] for which in (True, False))
+    return [
+        Table("failed", "Failed jobs", "Run the study again to retry them.", failed),
+        Table("blocked", "Blocked jobs", "These were not run.", blocked, folded=len(blocked) > 10),
+        Table("counts", "Jobs", "A job that two analyses share is done once.", counts),
+    ]
+
+
+def shift_warnings(study: Study) -> list[str]:
+    """By cohort, how many runs found the scans unlike their training scans, and what the first said."""
+    warnings = []
+    for named, group in groups_by(
+        [each for each in finished(study.observations) if each.ideal], Cohort="cohort_name"
+    ):
+        if moved := [shift for each in group if (shift := each.digest["shift"]) and shift["moved"]]:
+            warnings.append(f"{named['Cohort']}, in {len(moved)} of {len(group)} runs. {moved[0]['summary']}")
+    return warnings

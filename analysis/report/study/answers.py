@@ -1,0 +1,93 @@
+"""The answers in plain words with which the study's page opens."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from analysis.errors import UndefinedError
+from analysis.report.answers import Answer, counted, false_positives, judge_gain
+from analysis.report.study import evidence, refinement
+from analysis.report.study.observations import Job, Study, distinct, groups_by, over_runs
+from analysis.report.study.primary import CloseUp
+from analysis.report.study.refinement import Effects
+from analysis.report.table import OverSeeds, Tally, show
+
+
+def answers(study: Study, effects: Effects, close_ups: Sequence[CloseUp]) -> dict[str, list[Answer]]:
+    """Under each main question that the study can speak to."""
+    jobs = next(iter(evidence.scopes(study).values()))
+    backbones, scenarios = evidence.across_backbones(jobs), evidence.across_scenarios(jobs)
+    resemblance = [
+        replace(false_positives(each.main), question=f"{each.cohort}: by contrast, they are nearer")
+        for each in close_ups
+    ]
+    found = {
+        "Does the refinement head help, beyond moving the threshold?": _heads(study, effects),
+        "What do the false positives resemble?": [
+            *([_reproduction(backbones, "backbone", "fold")] if backbones else []),
+            *([_reproduction(scenarios, "scenario")] if scenarios else []),
+            *resemblance,
+            *_variants(next(iter(study.analyses.values()), [])),
+        ],
+    }
+    return {question: each for question, each in found.items() if each}
+
+
+def _heads(study: Study, effects: Effects) -> list[Answer]:
+    """Each analysis on its held-out folds, and each external cohort in the first analysis that has it."""
+    found: dict[tuple[str, ...], tuple[str, list[Job]]] = {}
+    for name, observations in study.analyses.items():
+        heads = [each for each in refinement.heads_of(observations) if each.ideal]
+        for named, group in groups_by(heads, Cohort="cohort_name", Recipe="head_name"):
+            key = (name if group[0].held_out else "", *named.values())
+            found.setdefault(key, (f"{name} · {named['Cohort']} · {named['Recipe']} recipe", group))
+    ranked = sorted(found.values(), key=lambda each: not each[1][0].held_out)
+    return [_head(question, effects, group) for question, group in ranked]
+
+
+def _head(question: str, effects: Effects, heads: list[Job]) -> Answer:
+    outcome = effects.over_backbone(heads)
+    if isinstance(effect := outcome.effect, UndefinedError):
+        return Answer(question, "Cannot tell", f"There is nothing to compare, because {effect}.")
+    matched, reached, stored = effect.matched_specificity, effect.sensitivity_reached, effect.specificity
+    detail = (
+        f"At the stored threshold, specificity goes from {stored.before.mean():.0%} to "
+        f"{stored.after.mean():.0%} and sensitivity from {effect.sensitivity.before.mean():.0%} to "
+        f"{effect.sensitivity.after.mean():.0%}. At matched sensitivity ({reached.before.mean():.0%} and "
+        f"{reached.after.mean():.0%} reached) it goes from {matched.before.mean():.0%} to "
+        f"{matched.after.mean():.0%}, a gain in {_runs(outcome.count(matched.by_run > 0))}."
+    )
+    return judge_gain(question, detail, matched.estimate, (matched.before.mean(), matched.after.mean()))
+
+
+def _runs(count: Tally) -> str:
+    whole = f"{count.held} of {count.planned}"
+    return show(count).replace(whole, f"{count.held} of {counted(count.planned, 'run')}", 1)
+
+
+def _reproduction(jobs: list[Job], *fields: str) -> Answer:
+    across = " and ".join(counted(len(distinct(jobs, field)), field) for field in fields)
+    suspects, lesions = (evidence.above_benign(jobs, kind) for kind in ("false_positive", "lesion"))
+    detail = f"Lesions stand above benign tissue in {_runs(lesions)}."
+    for metric, words in {
+        "cohens_d_lesion": "Cohen's d for lesions is {}.",
+        "false_positive_ratio": "The ratio of false positives' evidence to benign tissue's is {}.",
+    }.items():
+        if spread := evidence.spread(jobs, metric):
+            detail += " " + words.format(spread)
+    question = f"Over {across}, their evidence of cancer is"
+    if suspects.undefined + suspects.missing == suspects.planned:
+        return Answer(question, "Not known", f"It is above benign tissue's in {_runs(suspects)}. {detail}")
+    tone = "plain" if suspects.held == suspects.planned else "unsure"
+    return Answer(question, f"Above benign in {_runs(suspects)}", detail, tone)
+
+
+def _variants(observations: Sequence[Job]) -> list[Answer]:
+    groups = evidence.by_variant(observations)
+    means = {name: over_runs(evidence.values(jobs, "mae")) for name, jobs in groups.items()}
+    errors = {name: each.mean for name, each in means.items() if isinstance(each, OverSeeds)}
+    if len(errors) < 2:
+        return []
+    best, second, *_ = sorted(errors, key=errors.__getitem__)
+    detail = f"Mean absolute error: {', '.join(f'{name} {show(each)}' for name, each in means.items())}."
+    detail += f" It is below {second} in {_runs(evidence.error_changes(groups[best], groups[second])[1])}."
+    return [Answer("The evidence head with the lowest error is", best.capitalize(), detail, "plain")]

@@ -1,0 +1,194 @@
+"""Reading `study.json`. Every planned evaluation is an observation, whether it gave a result or not."""
+
+import json
+import logging
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from analysis.digest import IDEAL, read_digest
+from analysis.errors import InputError, UndefinedError
+from analysis.report.table import OverSeeds, Tally, over_seeds
+
+STUDY_FILE = "study.json"
+FORMAT_VERSION = 1
+HELD_OUT = "test"
+REFINEMENT, EVIDENCE = "p2a_refine", "p2b_evidence"
+NO_RESULT = UndefinedError("no job gave a result")
+
+Key = TypeVar("Key", bound=Hashable)
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    name: str
+    kind: str
+    status: str
+    reason: str
+    bundle: str | None
+    head: str | None
+    backbone: str | None
+    fold: int | None
+    seed: int | None
+    scenario: str | None
+    cohort: str | None
+    analyses: list[str]
+    run: str | None
+    digest: dict[str, Any]
+    """Empty unless this is an evaluation with a result."""
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self.digest["summary"]
+
+    @property
+    def checkpoint(self) -> tuple[Any, ...]:
+        """Which trained backbone it stands on."""
+        return self.backbone, self.fold, self.seed
+
+    @property
+    def ideal(self) -> bool:
+        return self.scenario in (None, IDEAL)
+
+    @property
+    def held_out(self) -> bool:
+        return self.cohort == HELD_OUT
+
+    @property
+    def cohort_name(self) -> str:
+        return "Held out" if self.held_out else f"{self.cohort} (external)"
+
+    @property
+    def setting(self) -> str:
+        """Its cohort and scenario."""
+        return self.cohort_name if self.ideal else f"{self.cohort_name}, {self.scenario}"
+
+    @property
+    def head_name(self) -> str:
+        return (self.head or "").replace("_", "-")
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    folder: Path
+    name: str
+    jobs: list[Job]
+    observations: list[Job]
+    """The evaluations, each once: held-out before external, and ideal before the other scenarios."""
+    analyses: dict[str, list[Job]]
+    """Each one's observations. The first is the primary analysis."""
+
+    def any_run(self, flag: str) -> bool:
+        return any(each.summary[flag] for each in finished(self.observations))
+
+    @property
+    def synthetic(self) -> bool:
+        return self.any_run("phantom") or self.any_run("demo_weights")
+
+    def portable(self, text: str) -> str:
+        """A message with paths relative to the study, so that tables do not depend on where it lies."""
+        for folder in (self.folder, self.folder.resolve()):
+            text = text.replace(f"{folder}/", "")
+        return text
+
+
+def load_study(folder: Path) -> Study:
+    folder = folder.absolute()
+    name, planned, jobs = _read(folder / STUDY_FILE)
+    jobs = [
+        _digested(job, folder) if job.kind == "evaluate" and job.status == "done" else job for job in jobs
+    ]
+    observations = _in_order([job for job in jobs if job.kind == "evaluate"])
+    names = dict.fromkeys([*planned, *(name for job in jobs for name in job.analyses)])
+    analyses = {name: [each for each in observations if name in each.analyses] for name in names}
+    return Study(folder, name, jobs, observations, {name: each for name, each in analyses.items() if each})
+
+
+def _read(path: Path) -> tuple[str, list[str], list[Job]]:
+    """The study's name, its plan's analyses in order, and its jobs."""
+    keys = [each.name for each in fields(Job) if each.name != "digest"]
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] <= FORMAT_VERSION:
+            jobs = [Job(**{key: job[key] for key in keys}, digest={}) for job in content["jobs"]]
+            listed = content["plan"].get("analyses", [])
+            return content["name"], [each if isinstance(each, str) else each["name"] for each in listed], jobs
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path}: cannot read this study ({type(error).__name__}: {error})") from error
+    raise InputError(f"{path}: written by a newer release of cspca; upgrade to read it")
+
+
+def _digested(job: Job, folder: Path) -> Job:
+    """A run that cannot be read counts as a failed job, and does not stop the report."""
+    try:
+        return replace(job, digest=read_digest(folder / str(job.run)))
+    except InputError as error:
+        logger.warning("%s", error)
+        return replace(job, status="failed", reason=f"its run cannot be read: {error}")
+
+
+def _in_order(observations: list[Job]) -> list[Job]:
+    """Names keep the order in which the jobs first give them."""
+    places = {
+        field: list(dict.fromkeys(getattr(each, field) for each in observations))
+        for field in ("cohort", "scenario", "backbone", "head")
+    }
+
+    def place(each: Job) -> tuple[Any, ...]:
+        cohort, scenario, backbone, head = (names.index(getattr(each, key)) for key, names in places.items())
+        setting = not each.held_out, cohort, not each.ideal, scenario
+        return *setting, backbone, each.fold or 0, each.seed or 0, head
+
+    return sorted(observations, key=place)
+
+
+def finished(observations: Iterable[Job]) -> list[Job]:
+    return [each for each in observations if each.digest]
+
+
+def grouped(observations: Iterable[Job], key: Callable[[Job], Key]) -> dict[Key, list[Job]]:
+    groups: dict[Key, list[Job]] = {}
+    for each in observations:
+        groups.setdefault(key(each), []).append(each)
+    return groups
+
+
+def distinct(observations: Iterable[Job], field: str) -> list[Any]:
+    return list(dict.fromkeys(getattr(each, field) for each in observations))
+
+
+def groups_by(observations: Sequence[Job], **columns: str) -> list[tuple[dict[str, Any], list[Job]]]:
+    """Each group's leading cells and its observations. `columns` gives the field under each heading."""
+    groups = grouped(observations, lambda each: tuple(getattr(each, field) for field in columns.values()))
+    orders = [distinct(observations, field) for field in columns.values()]
+    keys = sorted(
+        groups, key=lambda key: [order.index(part) for order, part in zip(orders, key, strict=True)]
+    )
+    return [(dict(zip(columns, key, strict=True)), groups[key]) for key in keys]
+
+
+def varying(observations: Sequence[Job], **columns: str) -> dict[str, str]:
+    """Those of the columns that tell some observations from others."""
+    return {heading: field for heading, field in columns.items() if len(distinct(observations, field)) > 1}
+
+
+def tally(outcomes: Sequence[Any], planned: int) -> Tally:
+    """`outcomes` holds, for each run with a result, a truth value or the reason why there is none."""
+    known = defined(outcomes)
+    return Tally(sum(map(bool, known)), planned, len(outcomes) - len(known), planned - len(outcomes))
+
+
+def defined(values: Sequence[Any]) -> list[Any]:
+    return [value for value in values if not isinstance(value, UndefinedError)]
+
+
+def over_runs(values: Sequence[Any]) -> OverSeeds | UndefinedError:
+    """The mean and deviation of the runs that have a value."""
+    return over_seeds(defined(values) or list(values) or [NO_RESULT])
+
+
+def runs_cell(observations: Sequence[Job]) -> Tally:
+    """How many of the planned runs gave a result."""
+    return Tally(len(finished(observations)), len(observations))

@@ -1,0 +1,119 @@
+"""Assembling the study's page."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from analysis.report import figures
+from analysis.report.answers import counted
+from analysis.report.figures import Figure
+from analysis.report.page import Section, earlier_files, files_of, publish, render, section_of
+from analysis.report.series import Options
+from analysis.report.study import accounting, evidence, plots, primary, refinement
+from analysis.report.study.answers import answers
+from analysis.report.study.observations import Job, Study, distinct, load_study, runs_cell
+from analysis.report.study.primary import CloseUp
+from analysis.report.study.refinement import Effects
+from analysis.report.table import Table, show
+
+
+@dataclass(frozen=True)
+class Chapter:
+    title: str
+    description: str
+    sections: list[Section]
+
+
+def write_study_report(study_dir: Path, out: Path | None = None, options: Options | None = None) -> Path:
+    """Write `index.html`, `tables/` and `figures/` into `out` or the study's `report`; return the page."""
+    page = Path(out or Path(study_dir) / "report") / "index.html"
+    earlier, options = earlier_files(page), options or Options()
+    study = load_study(Path(study_dir))
+    effects, close_ups = Effects(study, options.sensitivity), primary.close_ups(study, options)
+    with figures.styled():
+        chapters = [
+            *_analyses(study, effects),
+            _reproduction(study),
+            *_close_ups(study, close_ups),
+            _accounting(study),
+        ]
+    chapters = [each for each in chapters if any(section.items for section in each.sections)]
+    html = render(
+        "study.html",
+        study=study,
+        chapters=chapters,
+        answers=answers(study, effects, close_ups),
+        shifts=accounting.shift_warnings(study),
+    )
+    sections = [section for chapter in chapters for section in chapter.sections]
+    return publish(page, html, files_of(sections, {}, study.synthetic), earlier)
+
+
+def _stems(names: Iterable[str]) -> list[str]:
+    """For file names: each name in plain letters, numbered if another comes out the same."""
+    stems = ["_".join(re.findall("[a-z0-9]+", name.lower()))[:40] or "unnamed" for name in names]
+    return [f"{stem}-{n}" if stems.count(stem) > 1 else stem for n, stem in enumerate(stems, start=1)]
+
+
+def _describe(observations: Sequence[Job]) -> str:
+    sizes = [
+        counted(len(distinct(observations, key)), key) for key in ("backbone", "fold", "seed", "scenario")
+    ]
+    return f"{', '.join(sizes)}. {show(runs_cell(observations))} evaluations gave a result."
+
+
+def _analyses(study: Study, effects: Effects) -> list[Chapter]:
+    chapters = []
+    for (name, observations), stem in zip(study.analyses.items(), _stems(study.analyses), strict=True):
+        heads, prefix = refinement.heads_of(observations), f"analysis-{stem}"
+        gains: list[Table | Figure] = [
+            *plots.gains(effects, heads, study.synthetic),
+            *refinement.tables(effects, heads),
+        ]
+        sections = [
+            section_of(
+                "Detection", prefix, [refinement.performance(heads), refinement.backbones(observations)]
+            ),
+            section_of("The refinement head against its own backbone", prefix, gains),
+            section_of("The evidence head", prefix, evidence.tables(observations)),
+        ]
+        chapters.append(Chapter(f"Analysis: {name}", _describe(observations), sections))
+    return chapters
+
+
+def _reproduction(study: Study) -> Chapter:
+    scope, jobs = next(iter(evidence.scopes(study).items()))
+    details: list[Table | Figure] = [
+        *plots.evidence_levels(jobs, study.synthetic),
+        *evidence.grids(evidence.across_backbones(jobs)),
+    ]
+    sections = [
+        section_of("Across the analyses", "reproduction", [evidence.totals(study)]),
+        section_of(scope, "reproduction", details),
+    ]
+    description = "How often lesions and false positives carry more evidence of cancer than benign tissue."
+    return Chapter("Reproduction", description, sections)
+
+
+def _close_ups(study: Study, close_ups: Sequence[CloseUp]) -> list[Chapter]:
+    chapters = []
+    for each, stem in zip(close_ups, _stems(each.cohort for each in close_ups), strict=True):
+        prefix = f"primary-{stem}"
+        sections = [section_of("What the false positives look like", prefix, primary.contrast(each))]
+        sections += [
+            section_of(f"What the {name} recipe changes", f"{prefix}-{recipe}", primary.suppression(series))
+            for (name, series), recipe in zip(each.recipes.items(), _stems(each.recipes), strict=True)
+        ]
+        sections.append(section_of("What the evidence head predicts", prefix, primary.prediction(each)))
+        description = f"From the primary analysis, {next(iter(study.analyses))}: {each.description}."
+        chapters.append(Chapter(f"In depth: {each.cohort}", description, sections))
+    return chapters
+
+
+def _accounting(study: Study) -> Chapter:
+    sections = [
+        section_of("Studies", "study", [accounting.cohorts(study), accounting.left_out(study)]),
+        section_of("Jobs", "jobs", accounting.jobs(study)),
+    ]
+    return Chapter("Cohorts and jobs", "What the results rest on, and what they leave out.", sections)

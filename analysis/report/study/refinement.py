@@ -1,0 +1,257 @@
+"""Tables on the refinement head. Each run is paired with its own backbone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from analysis.bootstrap import FEWEST_PATIENTS
+from analysis.comparison import pair_cases
+from analysis.errors import UndefinedError, attempt
+from analysis.paired_runs import Change, Effect, PairedRun, compare_runs, pair_run
+from analysis.report.detection_tables import stored_metric
+from analysis.report.study.observations import (
+    NO_RESULT,
+    REFINEMENT,
+    Job,
+    Study,
+    defined,
+    distinct,
+    finished,
+    grouped,
+    groups_by,
+    over_runs,
+    runs_cell,
+    varying,
+)
+from analysis.report.table import P, Table, Tally
+from analysis.run import Run
+from analysis.significance import seed_wilcoxon
+from analysis.summary import METRIC_NAMES
+
+_RUNS_IN_MEMORY = 64
+_INTERVALS = (
+    "Brackets are 95% intervals from resampling patients, each once for all of their runs; there is none "
+    f"where a run has fewer than {FEWEST_PATIENTS} patients in a class."
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """An effect, and how many of the planned runs are not in it."""
+
+    effect: Effect | UndefinedError
+    planned: int
+    undefined: int
+    missing: int
+
+    def count(self, held: np.ndarray) -> Tally:
+        return Tally(int(held.sum()), self.planned, self.undefined, self.missing)
+
+
+class Effects:
+    """Compares groups of runs, once each however many tables and analyses show them."""
+
+    def __init__(self, study: Study, target: float) -> None:
+        self.folder, self.target = study.folder, target
+        self._cases = lru_cache(_RUNS_IN_MEMORY)(self._load)
+        self._paired = lru_cache(_RUNS_IN_MEMORY)(self._pair)
+        self._outcome = cache(self._compare)
+
+    def over_backbone(self, heads: Sequence[Job]) -> Outcome:
+        return self._outcome(tuple((None, head) for head in heads))
+
+    def between(self, pairs: Sequence[tuple[Job, Job]]) -> Outcome:
+        return self._outcome(tuple(pairs))
+
+    def _load(self, job: Job) -> pd.DataFrame:
+        columns = ["patient_id", "label", "status", "score", "flagged", "bare_score", "bare_flagged"]
+        return Run.load(self.folder / str(job.run)).scored.reindex(columns=columns)
+
+    def _pair(self, baseline: Job | None, head: Job) -> PairedRun:
+        cases = self._cases(head)
+        before = cases[["bare_score", "bare_flagged"]]
+        if baseline:
+            shared = cases.index.intersection(self._cases(baseline).index)
+            other, cases = pair_cases({each.name: self._cases(each).loc[shared] for each in (baseline, head)})
+            before = other[["score", "flagged"]]
+        scores, flagged = np.array([before, cases[["score", "flagged"]]]).transpose(2, 0, 1)
+        return pair_run(cases, scores, flagged, self.target)
+
+    def _compare(self, pairs: tuple[tuple[Job | None, Job], ...]) -> Outcome:
+        done = [pair for pair in pairs if all(job.digest for job in pair if job)]
+        runs = [attempt(self._paired, *pair) for pair in done]
+        usable = defined(runs)
+        effect: Any = compare_runs(usable, self.target) if usable else [*runs, NO_RESULT][0]
+        return Outcome(effect, len(pairs), len(runs) - len(usable), len(pairs) - len(done))
+
+
+def heads_of(observations: Sequence[Job]) -> list[Job]:
+    return [each for each in observations if each.bundle == REFINEMENT]
+
+
+def _mean_change(change: Change) -> Any:
+    return change.estimate or float(change.by_run.mean())
+
+
+def _specificities(change: Change) -> dict[str, Any]:
+    return {
+        "Specificity before": over_runs(list(change.before)),
+        "Specificity after": over_runs(list(change.after)),
+        "Gain in specificity": _mean_change(change),
+    }
+
+
+def stored_cells(outcome: Outcome) -> dict[str, Any]:
+    if isinstance(effect := outcome.effect, UndefinedError):
+        return {"Specificity before": effect, "Positive in": outcome.count(np.zeros(0))}
+    before, gains = effect.specificity.before.mean(), effect.specificity.by_run
+    return _specificities(effect.specificity) | {
+        "Relative gain": float(gains.mean() / before) if before else UndefinedError("specificity was zero"),
+        "Positive in": outcome.count(gains > 0),
+        "Negative in": int((gains < 0).sum()),
+        "Sensitivity before": float(effect.sensitivity.before.mean()),
+        "Change in sensitivity": _mean_change(effect.sensitivity),
+    }
+
+
+def _matched_cells(outcome: Outcome) -> dict[str, Any]:
+    if isinstance(effect := outcome.effect, UndefinedError):
+        return {"Specificity before": effect, "Positive in": outcome.count(np.zeros(0))}
+    gains = effect.matched_specificity.by_run
+    return _specificities(effect.matched_specificity) | {
+        "Positive in": outcome.count(gains > 0),
+        "Negative in": int((gains < 0).sum()),
+        "Sensitivity before": float(effect.sensitivity_reached.before.mean()),
+        "Sensitivity after": float(effect.sensitivity_reached.after.mean()),
+    }
+
+
+def _test_cells(outcome: Outcome) -> dict[str, Any]:
+    if isinstance(effect := outcome.effect, UndefinedError):
+        return {"Gain in specificity": effect}
+    gain = effect.matched_specificity
+    too_few = UndefinedError(f"a class has fewer than {FEWEST_PATIENTS} patients")
+    wilcoxon = attempt(seed_wilcoxon, gain.by_run) if len(gain.by_run) > 1 else None
+    return {
+        "Gain in specificity": _mean_change(gain),
+        "Bootstrap p": P(gain.estimate.p) if gain.estimate else too_few,
+        "Patients cleared": effect.cleared,
+        "Newly flagged": effect.newly_flagged,
+        "McNemar p": P(effect.mcnemar_p),
+        "Wilcoxon p": P(wilcoxon) if isinstance(wilcoxon, float) else wilcoxon,
+    }
+
+
+def _table(name: str, title: str, caption: str, rows: list[dict[str, Any]], **layout: Any) -> Table:
+    """The fullest row sets the order of the columns, as an undefined one has only some of them."""
+    columns = max(rows, key=len, default={})
+    return Table(name, title, caption, [dict.fromkeys(columns) | row for row in rows], **layout)
+
+
+def _rows(
+    effects: Effects, heads: Sequence[Job], cells: Callable[[Outcome], dict[str, Any]], **columns: str
+) -> list[dict[str, Any]]:
+    groups = groups_by(heads, **columns, Recipe="head_name")
+    return [named | cells(effects.over_backbone(group)) for named, group in groups]
+
+
+def tables(effects: Effects, heads: Sequence[Job]) -> list[Table]:
+    """By setting, and then for the unperturbed scans by backbone, fold and run."""
+    stored = (
+        "Before is the backbone and after its own refined model; ± is the SD over runs. Raising the "
+        "threshold alone also trades sensitivity for specificity."
+    )
+    matched = (
+        "Before is the threshold sweep of the backbone. Each model in each run gets the most specific "
+        f"threshold that finds at least {effects.target:.0%} of the cancers."
+    )
+    tests = (
+        "McNemar's test counts each patient without cancer once. The one-sided Wilcoxon test takes runs as "
+        "independent, as the paper does. No p is corrected for the number of tests."
+    )
+    views = {
+        "stored": ("At the stored threshold", f"{stored} {_INTERVALS}", stored_cells),
+        "matched": ("At matched sensitivity", f"{matched} {_INTERVALS}", _matched_cells),
+        "tests": ("Tests at matched sensitivity", tests, _test_cells),
+    }
+    shown = [
+        _table(name, title, caption, _rows(effects, heads, cells, Setting="setting"), grouped=1, folded=more)
+        for (name, (title, caption, cells)), more in zip(views.items(), (False, False, True), strict=True)
+    ]
+    ideal = [each for each in heads if each.ideal]
+    splits = {
+        "backbone": varying(ideal, Backbone="backbone"),
+        "fold": varying(ideal, Fold="fold"),
+        "seed": "Seed" in varying(ideal, Seed="seed")
+        and varying(ideal, Backbone="backbone", Fold="fold", Seed="seed"),
+    }
+    for split, columns in splits.items():
+        for name, (title, _, cells) in views.items():
+            if columns and (name != "tests" or split == "seed"):
+                rows = _rows(effects, ideal, cells, Cohort="cohort_name", **columns)
+                layout = {"grouped": 1 + len(columns), "folded": True}
+                shown.append(_table(f"{name}-by-{split}", f"{title}, by {split}", "", rows, **layout))
+    return [*shown[:2], _recipes(effects, heads), *shown[2:]]
+
+
+def _recipes(effects: Effects, heads: Sequence[Job]) -> Table:
+    rows = []
+    for named, group in groups_by([each for each in heads if each.ideal], Cohort="cohort_name"):
+        for (first, ones), (second, others) in combinations(grouped(group, lambda j: j.head_name).items(), 2):
+            pairs = [(one, other) for one in ones for other in others if one.checkpoint == other.checkpoint]
+            cells = _matched_cells(effects.between(pairs))
+            rows.append(named | {"Recipes": f"{first} → {second}"} | cells)
+    caption = "At matched sensitivity, between heads on the same backbone and the cases that both processed."
+    return _table("recipes", "One recipe against the other", caption, rows)
+
+
+def _metrics(values: Callable[[str], list[Any]]) -> dict[str, Any]:
+    return {name: over_runs(values(metric)) for metric, name in METRIC_NAMES.items()}
+
+
+def _metric(job: Job, model: str, metric: str) -> Any:
+    """`model` is "bare", "model" or "change". A run without a refinement head has only its backbone."""
+    models = job.summary["models"]
+    bare, refined = (stored_metric(models.get(name, models["model"]), metric) for name in ("bare", "model"))
+    change = refined - bare if len(defined([bare, refined])) == 2 else NO_RESULT
+    return {"bare": bare, "model": refined, "change": bare if isinstance(bare, UndefinedError) else change}[
+        model
+    ]
+
+
+def _model_cells(jobs: Sequence[Job], model: str) -> dict[str, Any]:
+    return {"Runs": runs_cell(jobs)} | _metrics(
+        lambda name: [_metric(j, model, name) for j in finished(jobs)]
+    )
+
+
+def performance(heads: Sequence[Job]) -> Table:
+    """The paper's Tables 2 and 5."""
+    groups = groups_by([each for each in heads if each.ideal], Cohort="cohort_name", Recipe="head_name")
+    rows = [
+        named | {"Model": heading} | _model_cells(group, model)
+        for named, group in groups
+        for model, heading in {"bare": "Backbone", "model": "Refined", "change": "Change"}.items()
+    ]
+    caption = (
+        "Mean ± SD over the runs that have a value. Sensitivity and specificity at the stored threshold."
+    )
+    return Table("performance", "Performance", caption, rows, grouped=2)
+
+
+def backbones(observations: Sequence[Job]) -> Table:
+    """Each trained backbone once, from any run that stands on it."""
+    rows = []
+    for named, group in groups_by(observations, Setting="setting", Backbone="backbone"):
+        # A refined run has the head's threshold, so it comes last.
+        ranked = sorted(group, key=lambda each: (not each.digest, each.bundle == REFINEMENT))
+        once = [jobs[0] for jobs in grouped(ranked, lambda each: each.checkpoint).values()]
+        rows.append(named | _model_cells(once, "bare"))
+    caption = "Without a head, at the stored threshold. Mean ± SD over the runs that have a value."
+    folded = len(distinct(observations, "backbone")) == 1 and len(heads_of(observations)) > 0
+    return Table("backbones", "The backbones alone", caption, rows, grouped=1, folded=folded)

@@ -1,0 +1,115 @@
+"""Many paired runs, against plain calculations and against the authors' released records."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from analysis.comparison import compare_models
+from analysis.files import write_table
+from analysis.paired_runs import compare_runs, pair_run
+from analysis.report.study import refinement
+from analysis.report.study.observations import Job, Study
+from tests.analysis.builders import write_run
+from tests.analysis.test_study_report import job
+
+
+def random_runs(seeds, fold=0, count=40):
+    """Patients have two studies each."""
+    rng = np.random.default_rng(fold)
+    cases = pd.DataFrame(
+        {"patient_id": [f"{fold}-{n // 2}" for n in range(count)], "label": np.arange(count) // 2 % 2}
+    )
+    scores = rng.normal(size=(seeds, 2, count)) + np.outer([1, 2], cases["label"]) - 0.5
+    return [pair_run(cases, each, each > 0, 0.8) for each in scores]
+
+
+def test_seeds_of_one_fold_give_the_comparison_of_two_models():
+    runs = random_runs(3)
+    effect = compare_runs(runs, 0.8)
+    first, second = np.transpose([run.scores for run in runs], (1, 0, 2))
+    expected = compare_models(first, second, runs[0].labels, runs[0].patients, 0.8)
+    gain, reached = effect.matched_specificity.estimate, effect.sensitivity_reached
+    assert (reached.before.mean(), reached.after.mean()) == pytest.approx(expected.sensitivity)
+    assert gain.value == pytest.approx(expected.gain.value)
+    assert (gain.low, gain.high) == pytest.approx((expected.gain.low, expected.gain.high), abs=0.02)
+    assert (effect.cleared, effect.newly_flagged) == (expected.cleared, expected.newly_flagged)
+
+
+def test_a_patient_under_several_seeds_is_drawn_once():
+    once, five_times = (compare_runs(random_runs(1) * copies, 0.8) for copies in (1, 5))
+    for name in ("sensitivity", "specificity", "matched_specificity"):
+        assert vars(getattr(five_times, name).estimate) == pytest.approx(vars(getattr(once, name).estimate))
+    assert five_times.mcnemar_p == once.mcnemar_p
+
+
+def test_unequal_folds_agree_with_a_plain_bootstrap():
+    runs = random_runs(2, fold=0, count=60) + random_runs(1, fold=1, count=32)
+    patients = np.unique(np.concatenate([run.patients for run in runs]))
+
+    def changes(drawn):
+        found = []
+        for run in runs:
+            rows = np.concatenate([np.flatnonzero(run.patients == name) for name in drawn])
+            cancers, others = (run.scores[:, rows[run.labels[rows] == label]] for label in (1, 0))
+            cuts = np.sort(cancers)[:, [-int(np.ceil(round(0.8 * cancers.shape[1], 9)))]]
+            found.append(np.diff(np.mean([others <= 0, others < cuts], axis=2)).ravel())
+        return np.mean(found, axis=0)
+
+    rng, effect = np.random.default_rng(1), compare_runs(runs, 0.8)
+    lows, highs = np.percentile(
+        [changes(rng.choice(patients, len(patients))) for _ in range(1000)], [2.5, 97.5], axis=0
+    )
+    for change, value, low, high in zip(
+        (effect.specificity, effect.matched_specificity), changes(patients), lows, highs, strict=True
+    ):
+        assert change.estimate.value == pytest.approx(value) == change.by_run.mean()
+        assert (change.estimate.low, change.estimate.high) == pytest.approx((low, high), abs=0.03)
+
+
+def stored_row(folder, seeds):
+    """The first row of the table at the stored threshold, for runs that hold only a `cases.csv`."""
+    heads = []
+    for seed, cases in seeds.items():
+        heads.append(Job(**job("paper", seed=seed), digest={"summary": {}}))
+        flags = {f"{prefix}flagged": (cases[f"{prefix}score"] > 0.5) * 1 for prefix in ("", "bare_")}
+        cases = cases.assign(patient_id=cases["case_id"], status="ok", **flags)
+        write_table(write_run(folder / heads[-1].run, []) / "cases.csv", cases)
+    effects = refinement.Effects(Study(folder, "records", heads, heads, {}), 0.94)
+    return refinement.stored_cells(effects.over_backbone(heads))
+
+
+def published(real_data, name):
+    recipes = json.loads((real_data / "paper_records/expected.json").read_text())["recomputes"]
+    values = next(each["values"] for each in recipes if each["id"] == name)
+    return {each["name"]: pytest.approx(each["published"], abs=each["tolerance"]) for each in values}
+
+
+def assert_specificities(row, paper):
+    assert row["Specificity before"] == (paper["bare_spec_mean"], paper["bare_spec_sd"])
+    assert row["Specificity after"] == (paper["refined_spec_mean"], paper["refined_spec_sd"])
+    assert row["Sensitivity before"] == paper["bare_sens_mean"]
+    assert row["Sensitivity before"] + row["Change in sensitivity"].value == paper["refined_sens_mean"]
+
+
+def test_the_records_give_table_2(tmp_path, real_data):
+    points = pd.read_csv(real_data / "paper_records/operating_points.csv").query("protocol == 'table2'")
+    seeds = {}
+    for seed, models in points.groupby("seed"):
+        bare, refined = (
+            np.repeat([1, 0, 0, 1], each) for each in models[["tp", "fn", "tn", "fp"]].to_numpy()
+        )
+        cases = {"case_id": range(300), "label": np.repeat([1, 0], [84, 216])}
+        seeds[seed] = pd.DataFrame(cases | {"bare_score": bare, "score": refined})
+    row, paper = stored_row(tmp_path, seeds), published(real_data, "table2_sens_spec")
+    assert_specificities(row, paper)
+    assert 100 * row["Relative gain"] == paper["relative_gain_pct"]
+    assert row["Positive in"][:2] == (5, 5)
+
+
+def test_the_records_give_table_5(tmp_path, real_data):
+    cases = pd.read_csv(real_data / "paper_records/prostate158_case_scores.csv")
+    cases = cases.rename(columns={"bare_max_prob": "bare_score", "refined_max_prob": "score"})
+    row = stored_row(tmp_path, dict(list(cases.groupby("seed"))))
+    assert_specificities(row, published(real_data, "table5_threshold_half"))
