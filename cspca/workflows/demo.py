@@ -9,6 +9,7 @@ from monai.bundle import ConfigWorkflow
 
 from cspca.data.phantom import PHANTOM_VERSION, write_phantoms
 from cspca.weights import BackboneWithin, Weights
+from cspca.workflows import ranks
 from cspca.workflows.settings import path
 
 logger = logging.getLogger(__name__)
@@ -17,6 +18,7 @@ DEMO_STUDIES = 300
 DEMO_SEED = 2606
 
 
+@ranks.once
 def dataset_or_demo(dataset_dir: Any, cache_dir: Path) -> Path:
     if dataset_dir is not None:
         return path("dataset_dir", dataset_dir)
@@ -39,7 +41,14 @@ def backbone_for_head(
     """`weights`, or the backbone inside the head that is fine-tuned. Only the demo trains a missing one."""
     if start_from is not None:
         return BackboneWithin(start_from)
-    if dataset_dir is None and weights.path.parent == weights.models_dir and not weights.path.exists():
+    if dataset_dir is None and weights.path.parent == weights.models_dir:
+        _train_if_missing(weights, output_dir, demo_settings)
+    return weights
+
+
+@ranks.once
+def _train_if_missing(weights: Weights, output_dir: Path, demo_settings: dict[str, Any]) -> None:
+    if not weights.path.exists():
         logger.info("There is no backbone yet, so a demo backbone is trained first.")
         workflow = ConfigWorkflow(
             str(weights.bundle_root / "configs" / "train.json"),
@@ -51,4 +60,3 @@ def backbone_for_head(
             workflow.initialize()
             workflow.run()
             workflow.finalize()
-    return weights

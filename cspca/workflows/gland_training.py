@@ -20,6 +20,7 @@ from cspca.data.images import read_volume
 from cspca.data.volume import Volume
 from cspca.gland_finder import GlandFinder, coarse_view
 from cspca.networks.gland import build_gland_network
+from cspca.workflows import ranks
 from cspca.workflows.cohorts import TrainingCohort
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ _BATCH = 4
 _CENTRED_WITHIN_MM = 3
 
 
+@ranks.once
 def train_gland_finder(
     cohort: TrainingCohort,
     epochs: int,

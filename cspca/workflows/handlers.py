@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from analysis.errors import InputError
 from analysis.files import write_table, written_whole
+from cspca.workflows import ranks
 from cspca.workflows.selection import Selection
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class SeedEachEpoch:
         engine.add_event_handler(Events.EPOCH_STARTED, self)
 
     def __call__(self, engine: Engine) -> None:
-        seed = hash((self.seed, engine.state.epoch)) % 2**32
+        seed = (hash((self.seed, engine.state.epoch)) + ranks.rank()) % 2**32
         torch.manual_seed(seed)
         self.transform.set_random_state(seed)
 
@@ -99,6 +100,8 @@ class TrainingLog:
         if not math.isfinite(loss):
             raise InputError(f"the loss became {loss} in epoch {state.epoch}; try a lower --learning_rate")
         self.losses.append(loss)
+        if ranks.rank():
+            return
         if self.bar is None:
             total = state.max_epochs * state.epoch_length
             self.bar = tqdm(total=total, initial=state.iteration - 1, unit="step", smoothing=0, mininterval=1)
@@ -106,12 +109,15 @@ class TrainingLog:
         self.bar.update()
 
     def _epoch(self, engine: Any) -> None:
+        losses = ranks.gather_shares(self.losses.copy())
+        self.losses.clear()
+        if ranks.rank():
+            return
         means = engine.state.metric_details.setdefault("epochs", {})
         means[engine.state.epoch] = {
-            "loss": sum(self.losses) / len(self.losses),
+            "loss": sum(losses) / len(losses),
             "learning_rate": engine.optimizer.param_groups[0]["lr"],
         }
-        self.losses.clear()
         tuned = pd.DataFrame(self.selection.history).T.add_prefix("tune_")
         table = pd.DataFrame(means).T.join(tuned, how="outer")
         write_table(self.path, table.reset_index(names="epoch"))
@@ -131,6 +137,7 @@ class Resume:
         engine.add_event_handler(Events.STARTED, self._load)
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._save)
 
+    @ranks.once
     def _save(self, engine: Any) -> None:
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state |= {"epoch": engine.state.epoch, "log": engine.state.metric_details}

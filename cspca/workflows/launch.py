@@ -16,6 +16,7 @@ import torch
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from analysis.errors import InputError
+from cspca.workflows import ranks
 from cspca.workflows.allocator import reuse_freed_memory
 from cspca.workflows.label import adopt_training_request
 
@@ -62,6 +63,7 @@ def start() -> None:
         # The process is ours alone. A program that merely loads a bundle keeps its own settings.
         sys.excepthook = _show_cause
         reuse_freed_memory()
+        _refuse_rival_processes()
     if (workflow := running_workflow()) is None:
         return
     adopt_training_request(workflow)
@@ -72,6 +74,17 @@ def start() -> None:
             torch.empty(0, device=device)
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"--device {device} cannot be used here: {error}") from error
+
+
+def _refuse_rival_processes() -> None:
+    # The group is open already when a head trains its demo backbone.
+    works_together = "process_group" in running_config() or torch.distributed.is_initialized()
+    if ranks.launched() > 1 and not works_together:
+        raise InputError(
+            f"torchrun started {ranks.launched()} processes, which would overwrite each other's results. To "
+            "train backbone_a2 or p2a_refine, list multi_gpu_train.json last in --config_file; run any "
+            "other config without torchrun"
+        )
 
 
 def _refuse_unused_settings(config: dict[str, Any], configs_dir: Path) -> None:
@@ -106,9 +119,11 @@ def _is_users_fault(error: BaseException) -> bool:
 def _show_cause(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     """MONAI wraps errors in layers of RuntimeError. Show the user's own fault alone."""
     cause: BaseException | None = error
-    while cause is not None and not _is_users_fault(cause):
+    while cause is not None and not (_is_users_fault(cause) or ranks.lost_another(cause)):
         cause = cause.__cause__
     if cause is None:
         sys.__excepthook__(kind, error, trace)
+    elif ranks.lost_another(cause):
+        print(f"Process {ranks.rank()} stops, as another has ended.", file=sys.stderr)
     else:
         print(f"error: {cause}", file=sys.stderr)

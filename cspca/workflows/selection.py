@@ -13,6 +13,7 @@ from analysis import metrics
 from analysis.decision import critical_threshold, min_voxels
 from analysis.masks import dice
 from cspca.networks import Backbone
+from cspca.workflows import ranks
 from cspca.workflows.inferer import log_odds
 from cspca.workflows.settings import number_between
 
@@ -47,7 +48,7 @@ class ScoreTuneSet:
         self.rows.append(row | dict(zip(("score", "bare_score"), scores, strict=False)))
 
     def _summarise(self, engine: Any) -> None:
-        table = pd.DataFrame(self.rows)
+        table = pd.DataFrame(ranks.gather_shares(self.rows))
         flagged, cancer = table["score"] > self.threshold_logit, table["label"] == 1
         found = {  # NaN where the tune set lacks the class.
             "dice": float(table["dice"].mean()),
@@ -77,11 +78,18 @@ class Selection:
         self.parameters: dict[str, torch.Tensor] = {}
 
     def consider(self, epoch: int) -> None:
-        self.evaluator.run()
+        self._evaluate()
         self.history[epoch] = self.evaluator.state.metrics
         if not self.parameters or self.is_better(self.history[epoch], self.history[self.epoch]):
             self.epoch, self.scores = epoch, self.evaluator.state.metric_details["scores"]
             self.parameters = _learned(self.evaluator.network)
+
+    def _evaluate(self) -> None:
+        ranks.share_buffers(self.evaluator.network)
+        if self.evaluator.state.epoch_length:
+            self.evaluator.run()
+        else:  # MONAI skips a rank whose share is empty, but it must still gather the others' scores.
+            self.evaluator.fire_event(Events.EPOCH_COMPLETED)
 
     def is_better(self, candidate: dict[str, float], best: dict[str, float]) -> bool:
         raise NotImplementedError

@@ -21,6 +21,7 @@ from cspca.networks.base import GLAND_FINDER
 from cspca.provenance import Provenance, weights_digest
 from cspca.training_record import TrainingRecord, identities
 from cspca.weights import Weights
+from cspca.workflows import ranks
 from cspca.workflows.cohorts import TrainingCohort, raise_if_failed
 from cspca.workflows.launch import running_config
 from cspca.workflows.selection import Selection
@@ -70,8 +71,10 @@ class Training:
         self.backbone = backbone
         self.base = start_from or backbone
         self.demo = cohort.phantom or (self.base is not None and self.base.provenance.demo)
+        self.processes = ranks.count()
         self.checkpoint = output_dir / f"checkpoint-{self._fingerprint()}.pth"
 
+    @ranks.once
     def start(self) -> None:
         self.destination.refuse_demo_over_real(self.demo)
         for other in set(self.output_dir.glob("checkpoint-*.pth")) - {self.checkpoint}:
@@ -80,6 +83,7 @@ class Training:
         write_json(self.output_dir / "training.json", {"complete": False, "checkpoint": self.checkpoint.name})
         write_table(self.output_dir / "splits.csv", self.cohort.table())
 
+    @ranks.once
     def finish(self, gland_finder: GlandFinder | None = None) -> None:
         """Without a new `gland_finder`, that of the weights built on is carried over."""
         state = self.selection.evaluator.network.state_dict() | self.selection.parameters
@@ -102,14 +106,15 @@ class Training:
         )
 
     def _fingerprint(self) -> str:
-        """Only a run with the same config, studies and backbone may resume a checkpoint."""
+        """Only the same config, studies, backbone and number of processes may resume a checkpoint."""
         config = {key: value for key, value in running_config().items() if key not in _NO_EFFECT_ON_RESULT}
         cohort = self.cohort
         studies = [
             [(each.path and each.path.name, each.label) for each in part]
             for part in (cohort.train, cohort.tune)
         ]
-        described = [config, studies, self.base and self.base.provenance.sha256]
+        described: list[Any] = [config, studies, self.base and self.base.provenance.sha256]
+        described += [self.processes] if self.processes > 1 else []
         return text_digest(json.dumps(described, sort_keys=True, default=str))[:12]
 
     def _set_earlier_logs_aside(self) -> None:
@@ -143,6 +148,7 @@ class Training:
                 "cancers": sum(bool(study.label) for study in self.cohort.train),
                 "tune_studies": len(self.cohort.tune),
                 "kept_epoch": self.selection.epoch,
+                "processes": self.processes,
                 "settings": vars(self.settings),
             },
             versions={name: version(name) for name in ("cspca", "monai", "torch")},

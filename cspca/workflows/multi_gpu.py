@@ -1,0 +1,79 @@
+"""What `multi_gpu_train.json` puts in place of a training config's parts."""
+
+import io
+import logging
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from itertools import cycle, islice
+from typing import Any
+
+from monai.data import DataLoader, Dataset
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import RandomSampler, Sampler, SequentialSampler
+
+from cspca.workflows import hard_cases, ranks
+from cspca.workflows.settings import flag
+
+logger = logging.getLogger(__name__)
+
+
+class ShareOfEpoch(Sampler[int]):
+    """Deals out rank 0's draw. Every rank must take as many steps, so the draw's start fills the last one."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.sampler) / ranks.count())
+
+    def __iter__(self) -> Iterator[int]:
+        order = ranks.once(list)(self.sampler)
+        yield from islice(cycle(order), ranks.rank(), len(self) * ranks.count(), ranks.count())
+
+
+def training_loader(
+    dataset: Dataset, shuffle: bool = False, sampler: Any = None, **loader: Any
+) -> DataLoader:
+    if sampler is None:
+        sampler = RandomSampler(dataset) if shuffle else SequentialSampler(dataset)
+    return DataLoader(dataset, sampler=ShareOfEpoch(sampler), **loader)
+
+
+def tune_loader(dataset: Dataset, **loader: Any) -> DataLoader:
+    return DataLoader(dataset, sampler=ranks.share(len(dataset)), **loader)
+
+
+def parallel(network: nn.Module, find_unused_parameters: Any) -> nn.Module:
+    """For the trainer alone. Tuning and saving use `network` itself, whose names have no `module.`."""
+    ranks.wait()  # Building this waits for the other ranks too, but only for minutes.
+    # Buffers are shared before tuning. At each forward pass, ranks would have to make equally many.
+    return DistributedDataParallel(
+        network,
+        forward_sync_buffers=False,
+        find_unused_parameters=flag("find_unused_parameters", find_unused_parameters),
+    )
+
+
+def find_hard_cases(dataset: Dataset, **search: Any) -> list[int]:
+    share = ranks.share(len(dataset))
+    with _quiet_about_a_share():
+        found = hard_cases.find_hard_cases(
+            Dataset([dataset.data[i] for i in share], dataset.transform), **search
+        )
+    hard = sorted(index for part in ranks.gather([share[each] for each in found]) for index in part)
+    logger.info("%d of %d training studies have a false positive to learn from.", len(hard), len(dataset))
+    return hard
+
+
+@contextmanager
+def _quiet_about_a_share() -> Iterator[None]:
+    """Its count would pass for the whole cohort's, and one progress bar is enough."""
+    hard_cases.logger.disabled = True
+    try:
+        with redirect_stderr(io.StringIO() if ranks.rank() else sys.stderr):
+            yield
+    finally:
+        hard_cases.logger.disabled = False
