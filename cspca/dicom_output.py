@@ -234,13 +234,13 @@ def _new_series(number: int, provenance: Provenance) -> dict[str, Any]:
         "sop_instance_uid": generate_uid(None),
         "instance_number": 1,
         "manufacturer": "cspca",
-        "manufacturer_model_name": provenance.bundle,
+        "manufacturer_model_name": provenance.title,
         "software_versions": version("cspca"),
     }
 
 
 def _algorithm(provenance: Provenance) -> str:
-    return f"cspca {provenance.bundle}"
+    return f"cspca {provenance.title}"
 
 
 def _mark(provenance: Provenance) -> str:

@@ -26,14 +26,23 @@ class Provenance:
     demo: bool
     """Whether any layer was trained on phantoms."""
     modality_dropout: float
-    seed: int
-    fold: int
+    seed: int | None
+    fold: int | None
+    """Both are `None` only for an ensemble whose members differ in them."""
     training: dict[str, Any]
     versions: dict[str, str]
     sha256: str
     backbone_sha256: str
     extras: dict[str, Any] = field(default_factory=dict)
     """What one feature stores under its own key, such as "shift" or "calibration"."""
+
+    @property
+    def title(self) -> str:
+        """What outputs call the model."""
+        if (ensemble := self.extras.get("ensemble")) is None:
+            return self.bundle
+        size = f" ensemble of {ensemble['size']}" if ensemble["size"] > 1 else ""
+        return self.bundle + size + (" with flips" if ensemble["flip"] else "")
 
     def to_tensor(self) -> Tensor:
         text = json.dumps(asdict(self), allow_nan=False).encode().ljust(PROVENANCE_BYTES, b"\0")

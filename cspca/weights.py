@@ -5,9 +5,11 @@ import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +35,14 @@ class Weights:
         self.models_dir = self.bundle_root / "models"
         self.path = self.models_dir / "model.pt" if file is None else Path(str(file))
         self._read_at: int | None = None
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def members(self) -> list["Weights"]:
+        """The files behind the model: several, for an ensemble."""
+        return [self]
 
     @cached_property
     def state(self) -> dict[str, Tensor]:
@@ -79,6 +89,13 @@ class Weights:
         state = {name.partition(GLAND_FINDER)[2]: each for name, each in self.carried().items()}
         return Gaps(self.provenance.modality_dropout > 0, GlandFinder(state) if state else None)
 
+    @property
+    def shift_references(self) -> list[dict[str, Any]]:
+        return [self.provenance.extras["shift"]] if "shift" in self.provenance.extras else []
+
+    def threshold_or(self, given: float | None) -> float:
+        return self.provenance.threshold if given is None else given
+
     def carried(self) -> dict[str, Tensor]:
         """The gland finder's tensors, which are no part of the bundle's network."""
         return {name: tensor for name, tensor in self.state.items() if GLAND_FINDER in name}
@@ -92,9 +109,9 @@ class Weights:
             vars(self).pop(stale, None)
 
     def refuse_real_scans(self, real: Sequence[str], allowed: bool) -> None:
-        if self.provenance.demo and real and not allowed:
+        if (demo := [each for each in self.members if each.provenance.demo]) and real and not allowed:
             raise InputError(
-                f"{self.path} was trained on phantoms and says nothing of a real scan like {real[0]}. "
+                f"{demo[0]} was trained on phantoms and says nothing of a real scan like {real[0]}. "
                 "Train on a cohort, or try it with --allow_demo_weights true, which marks every output"
             )
 
@@ -147,6 +164,17 @@ class Weights:
             # Given a path, torch.save would store the scratch file's name inside the archive.
             torch.save(tensors | {"provenance": provenance.to_tensor()}, file)
         self._forget()
+
+    @property
+    def calibration_path(self) -> Path:
+        return self.path
+
+    def save_calibration(self, calibration: dict[str, Any], calibrated: list[str]) -> None:
+        """`calibrated` identifies the patients and scans that set the threshold."""
+        extras = self.provenance.extras | {"calibration": calibration}
+        provenance = replace(self.provenance, threshold=calibration["threshold"], extras=extras)
+        record = replace(self.record or TrainingRecord("", [], [], {}), calibrated=calibrated)
+        self.save(self.state, provenance, record)
 
     def _keep_a_copy(self) -> Path:
         written = datetime.fromtimestamp(self.path.stat().st_mtime)

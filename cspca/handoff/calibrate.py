@@ -1,7 +1,6 @@
 """Setting a bundle's threshold from a site's labelled run, once that run is shown to be a fair sample."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,28 @@ from scipy import special
 from analysis.calibration import exact_share, patient_scores, probability_flagging, sensitivity_threshold
 from analysis.errors import InputError, UndefinedError
 from analysis.run import Run
+from analysis.run_folder import EARLIER
 from cspca.data.cohort import PreparedCase
 from cspca.data.manifest import Case
-from cspca.training_record import TrainingRecord, among, identities
+from cspca.ensemble import Ensemble
+from cspca.handoff.bundle import bundle_name
+from cspca.training_record import among, identities
 from cspca.weights import Weights
+
+
+def weights_of(run: Run, bundle: Path) -> Weights:
+    """What a threshold from `run` belongs to: the bundle's weights, or the ensemble that made the run."""
+    if "members" not in run.header:
+        return Weights(bundle)
+    folder = run.folder.resolve()
+    written_in = folder.parents[1] if folder.parent.name == EARLIER else folder
+    files = [(written_in / member["file"]).resolve() for member in run.header["members"]]
+    if absent := [file for file in files if not file.is_file()]:
+        raise InputError(f"{run.folder}: was made with {absent[0]}, which is gone; run the ensemble again")
+    ensemble = Ensemble(bundle, files, run.header["flip"])
+    if (name := ensemble.provenance.bundle) != bundle_name(bundle):
+        raise InputError(f"{run.folder}: was made by {name}, but {bundle} is {bundle_name(bundle)}")
+    return ensemble
 
 
 def calibrate(run: Run, weights: Weights, sensitivity: float, confidence: float) -> dict[str, Any]:
@@ -49,18 +66,14 @@ def calibrate(run: Run, weights: Weights, sensitivity: float, confidence: float)
         "left_out": len(run.cases) - len(cases),
         "phantom": run.phantom,
     }
-    extras = provenance.extras | {"calibration": calibration}
-    record = replace(weights.record or TrainingRecord("", [], [], {}), calibrated=sorted(identities(studies)))
-    weights.save(weights.state, replace(provenance, threshold=threshold, extras=extras), record)
+    weights.save_calibration(calibration, sorted(identities(studies)))
     return calibration
 
 
 def _check_origin(run: Run, weights: Weights) -> None:
     provenance = weights.provenance
     if run.header.get("weights", {}).get("model") != provenance.sha256:
-        raise InputError(
-            f"{run.folder}: was made by other weights than {weights.path}; run these on the cohort"
-        )
+        raise InputError(f"{run.folder}: was made by other weights than {weights}; run these on the cohort")
     if (scenario := run.header.get("scenario")) != "ideal":
         raise InputError(f"{run.folder}: its scans were spoilt on purpose ({scenario}); use --scenario ideal")
     if run.phantom and not provenance.demo:
@@ -90,7 +103,7 @@ def _checked_studies(run: Run, cases: pd.DataFrame, weights: Weights) -> list[Pr
     ]
     if (record := weights.record) and (seen := among(studies, record.trained + record.tuned)):
         raise InputError(
-            f"{run.folder}: {weights.path} was trained or tuned on the patient or scan of {seen[0]} "
+            f"{run.folder}: {weights} was trained or tuned on the patient or scan of {seen[0]} "
             f"({len(seen)} in all), so the threshold would be too high. Calibrate on other patients"
         )
     first_with_scan: dict[str, Case] = {}

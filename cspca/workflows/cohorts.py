@@ -18,6 +18,7 @@ from cspca.data.preparation import Preparation
 from cspca.data.splits import assign_splits, held_out_patients, states_folds
 from cspca.training_record import among, cohort_digest
 from cspca.weights import Weights
+from cspca.workflows import ranks
 from cspca.workflows.demo import dataset_or_demo
 from cspca.workflows.settings import flag, number_between, whole_number
 
@@ -55,7 +56,7 @@ class TrainingCohort:
                 f"tested. Use --fold {backbone.provenance.fold}, or train a backbone for fold {self.fold}"
             )
         gaps = backbone.gaps if backbone else Gaps(diffusion=modality_dropout > 0)
-        self.studies = prepare_cohort(cases, preparation, cache_dir, gaps=gaps)
+        self.studies = ranks.once(prepare_cohort)(cases, preparation, cache_dir, gaps=gaps)
         if backbone:
             _refuse_demo_weights(backbone, self.studies, allow_demo_weights)
         seen = set(among(self.studies, record.trained if record else ()))
@@ -153,10 +154,15 @@ class RunCohort:
             raise InputError("name the studies with --dataset_dir; only demo weights default to the phantoms")
         self.prepared_dir = cache_dir / "prepared"
         dataset = dataset_or_demo(dataset_dir, cache_dir)
-        cases, record = load_dataset(dataset), weights.record
-        is_training_cohort = record is not None and record.cohort == cohort_digest(cases)
-        if fold is None and is_training_cohort and (unseen_only or dataset_dir is None):
-            fold = weights.provenance.fold
+        cases = load_dataset(dataset)
+        digest = cohort_digest(cases)
+        held_out = {
+            each.provenance.fold
+            for each in weights.members
+            if (seen := each.record) and seen.cohort == digest
+        }
+        if fold is None and len(held_out) == 1 and (unseen_only or dataset_dir is None):
+            (fold,) = held_out
             logger.info("These weights were trained on this dataset, so its held-out fold %d is used.", fold)
         self.fold = None if fold is None else whole_number("fold", fold)
         prepare = partial(
@@ -179,18 +185,21 @@ class RunCohort:
             self._check_unseen(dataset, weights)
 
     def _check_unseen(self, dataset: Path, weights: Weights) -> None:
-        record = weights.record
-        if record is None or not record.trained:
-            logger.warning(
-                "%s was trained elsewhere, so its patients cannot be checked against these.", weights.path
-            )
-        elif seen := among(self.studies, record.trained + record.tuned):
-            raise InputError(
-                f"{dataset}: {weights.path} was trained or tuned on the patient or scan of {_some(seen)}, "
-                f"so results would be inflated. Evaluate its own fold (--fold {weights.provenance.fold}) or "
-                "other patients; if another cohort merely reuses the ids, give it its own patient_id values"
-            )
-        is_calibrated = "calibration" in weights.provenance.extras
+        fold = weights.provenance.fold
+        own_fold = "" if fold is None else f"its own fold (--fold {fold}) or "
+        for member in weights.members:
+            record = member.record
+            if record is None or not record.trained:
+                logger.warning(
+                    "%s was trained elsewhere, so its patients cannot be checked against these.", member
+                )
+            elif seen := among(self.studies, record.trained + record.tuned):
+                raise InputError(
+                    f"{dataset}: {member} was trained or tuned on the patient or scan of {_some(seen)}, "
+                    f"so results would be inflated. Evaluate {own_fold}other patients; if another cohort "
+                    "merely reuses the ids, give it its own patient_id values"
+                )
+        record, is_calibrated = weights.record, "calibration" in weights.provenance.extras
         if is_calibrated and record and (seen := among(self.studies, record.calibrated)):
             self.caveat = (
                 f"Results are optimistic: the threshold was calibrated on {len(seen)} of these studies."
@@ -207,8 +216,12 @@ def raise_if_failed(failed: int, table: Path) -> None:
 
 
 def _settled(weights: Weights | None, cases: Sequence[Case], fold: int) -> dict[str, bool]:
-    record = weights.record if weights and weights.provenance.fold == fold else None
-    return record.settled(cases) if record else {}
+    """A patient is held out only if no member of that fold has seen them."""
+    settled: dict[str, bool] = {}
+    for member in weights.members if weights else ():
+        if member.provenance.fold == fold and (record := member.record):
+            settled |= {key: out and settled.get(key, True) for key, out in record.settled(cases).items()}
+    return settled
 
 
 def _labels(studies: Sequence[PreparedCase]) -> dict[str, int | None]:

@@ -22,6 +22,7 @@ from cspca.data.manifest import Case, manifest_table, read_manifest
 from cspca.data.preparation import prepare_study
 from cspca.data.sources import Source, image_stem
 from cspca.data.stacks import stacked_sequences
+from cspca.ensemble import Ensemble
 from cspca.weights import Weights
 from cspca.workflows.inferer import log_odds
 from cspca.workflows.settings import flag
@@ -60,6 +61,10 @@ class PrepareStackd(Transform):
     def __call__(self, item: Item) -> Item:
         if "prepared" in item:
             return item
+        if isinstance(self.weights, Ensemble):
+            raise InputError(
+                "MONAI Label runs models/model.pt alone; take weights_file and flip out of the config"
+            )
         # The server outlives a training run, and reloads the network itself.
         self.weights.reload_if_changed()
         if self.weights.preparation != self.preparation:

@@ -19,12 +19,17 @@ from analysis.run_writer import CaseInfo, RunWriter
 from analysis.summary import format_summary, summarise_run
 from cspca.data.cohort import PreparedCase
 from cspca.dicom_output import require_highdicom, write_dicom
+from cspca.ensemble import Ensemble
 from cspca.weights import Weights
 from cspca.workflows.cohorts import RunCohort, raise_if_failed
 from cspca.workflows.selection import study_log_odds
 from cspca.workflows.settings import flag, number_between
 
 logger = logging.getLogger(__name__)
+
+
+def run_threshold(weights: Weights, threshold: Any) -> float:
+    return weights.threshold_or(None if threshold is None else number_between("threshold", threshold, 0, 1))
 
 
 class RunFolder:
@@ -54,8 +59,7 @@ class RunFolder:
             require_highdicom()
         self.without_dicom: list[str] = []
         self.statistics: list[dict[str, float]] = []
-        stored = weights.provenance.threshold
-        self.threshold = stored if threshold is None else number_between("threshold", threshold, 0, 1)
+        self.threshold = run_threshold(weights, threshold)
 
     def start(self) -> None:
         provenance = self.weights.provenance
@@ -67,7 +71,7 @@ class RunFolder:
             demo_weights=provenance.demo,
             description={
                 "kind": self.kind,
-                "model": provenance.bundle,
+                "model": provenance.title,
                 "backbone": provenance.backbone,
                 "seed": provenance.seed,
                 "fold": self.cohort.fold,
@@ -76,6 +80,7 @@ class RunFolder:
                 "weights": {"model": provenance.sha256, "backbone": provenance.backbone_sha256},
                 "provenance": asdict(provenance),
                 "versions": {name: version(name) for name in ("monai", "torch")},
+                **(self.weights.described(self.output_dir) if isinstance(self.weights, Ensemble) else {}),
             },
         )
         for study in self.cohort.studies:
@@ -113,10 +118,11 @@ class RunFolder:
             raise InputError("no DICOM could be written for:\n  " + "\n  ".join(self.without_dicom))
 
     def _shift_check(self) -> dict[str, Any]:
-        if (reference := self.weights.provenance.extras.get("shift")) is None:
+        if not (references := self.weights.shift_references):
             return {}
         scores = [row["score"] for row in self.writer.rows if row["status"] == "ok"]
-        result = shift.compare(reference, self.statistics, scores)
+        results = (shift.compare(each, self.statistics, scores) for each in references)
+        result = max(results, key=lambda each: (len(each["moved"]), len(each["signal"])))
         logger.log(logging.WARNING if result["moved"] else logging.INFO, "%s", result["summary"])
         return {"shift": result}
 

@@ -1,0 +1,55 @@
+"""Running an ensemble, and averaging over left-right flips."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.inferers import Inferer
+from torch import Tensor
+
+from analysis.errors import InputError
+from cspca.ensemble import Ensemble, weights_files
+from cspca.weights import Weights
+from cspca.workflows.settings import flag
+
+_LEFT_RIGHT = -1
+"""Columns of a prepared study run to the patient's left, however the scan was stored."""
+
+
+def choose_weights(bundle_root: str | Path, file: Any, flip: Any) -> Weights:
+    files = [Weights(bundle_root).path] if file is None else weights_files(file)
+    if (flipped := flag("flip", flip)) or len(files) > 1:
+        return Ensemble(bundle_root, files, flipped)
+    return Weights(bundle_root, files[0])
+
+
+def one_model(bundle_root: str | Path, file: Any, flip: Any) -> Weights:
+    """For the evidence head."""
+    weights = choose_weights(bundle_root, file, flip)
+    if isinstance(weights, Ensemble):
+        raise InputError(
+            "evidence explains one backbone's findings from that backbone's features, so it takes one "
+            "--weights_file and no --flip. Ensembles and flips are for backbone_a2 and p2a_refine"
+        )
+    return weights
+
+
+class Averaging(Inferer):
+    """The mean probability over an ensemble's members and flips, each run on the whole study by `inferer`."""
+
+    def __init__(self, inferer: Inferer, weights: Weights) -> None:
+        self.inferer = inferer
+        self.weights = weights
+
+    def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if not isinstance(self.weights, Ensemble):
+            return self.inferer(inputs, network, *args, **kwargs)
+        flips = [(), (_LEFT_RIGHT,)] if self.weights.flip else [()]
+        # Summed as logarithms: probabilities near 1 would round to ties, and scores to infinity.
+        total = torch.tensor(-math.inf, device=inputs.device)
+        for member in network:
+            for axes in flips:
+                logits = self.inferer(inputs.flip(axes), member, *args, **kwargs).flip(axes)
+                total = torch.logaddexp(total, logits.unflatten(1, (-1, 2)).log_softmax(2).flatten(1, 2))
+        return total - math.log(len(network) * len(flips))
