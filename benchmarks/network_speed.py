@@ -4,17 +4,16 @@ Run from the checkout with `python -m benchmarks.network_speed`.
 """
 
 import argparse
-import copy
-import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.harness import Job, compare, print_table
 from cspca.networks import RefinedNetwork, build_backbone
 from cspca.workflows.allocator import reuse_freed_memory
 from cspca.workflows.feature_cache import FeatureCache
@@ -22,15 +21,70 @@ from cspca.workflows.inferer import FieldInferer, best_device, has_fast_bfloat16
 from cspca.workflows.losses import BackboneLoss, RefinementLoss
 from tests.networks import plain
 
-Run = Callable[[], Tensor]
+Predict = Callable[[Tensor], Tensor]
 
 
-def training_step(predict: Run, trained: nn.Module, loss: nn.Module, label: Tensor) -> Run:
+class Plain:
+    """The published layers as they are usually written. Every refinement step runs the backbone again."""
+
+    def __init__(self, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self.device = device
+        self.network = RefinedNetwork(build_backbone()).to(device, memory_format=torch.contiguous_format)
+
+    def backbone(self, image: Tensor) -> Tensor:
+        return plain.backbone(self.network.backbone, image)[0]
+
+    def refined(self, image: Tensor) -> Tensor:
+        features = plain.backbone(self.network.backbone, image)
+        return torch.cat([plain.refine(self.network.head, *features), features[0]], dim=1)
+
+
+class Ours:
+    """The networks as the configs run them."""
+
+    def __init__(self, device: torch.device, precision: str, cache_dir: Path) -> None:
+        reuse_freed_memory()
+        torch.manual_seed(0)
+        self.device, self.precision = device, precision
+        self.network = RefinedNetwork(build_backbone()).to(device)
+        self.network.feature_cache = FeatureCache(cache_dir, "benchmark", budget_gb=4)
+
+    def backbone(self, image: Tensor) -> Tensor:
+        return FieldInferer(image.shape[2:], self.precision)(image, self.network.backbone)
+
+    def refined(self, image: Tensor) -> Tensor:
+        return FieldInferer(image.shape[2:], self.precision, with_bare=True)(image, self.network)
+
+
+Side = Plain | Ours
+
+
+def random_image(shape: Sequence[int], device: torch.device) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(device)
+
+
+def inference(side: Side, shape: Sequence[int]) -> Callable[[], Tensor]:
+    return torch.no_grad()(partial(side.backbone, random_image(shape, side.device)))
+
+
+def refinement_step(side: Side, shape: Sequence[int]) -> Callable[[], Tensor]:
+    loss = RefinementLoss(2.0, 0.9, 0.001)
+    return _step(side.refined, side.network.head, loss, random_image(shape, side.device))
+
+
+def backbone_step(side: Side, shape: Sequence[int]) -> Callable[[], Tensor]:
+    trained = side.network.backbone.requires_grad_()
+    return _step(side.backbone, trained, BackboneLoss(2.0, 0.9), random_image(shape, side.device))
+
+
+def _step(predict: Predict, trained: nn.Module, loss: nn.Module, image: Tensor) -> Callable[[], Tensor]:
     optimizer = torch.optim.AdamW(trained.parameters(), 5e-5, fused=True)
+    label = (image[:, :1] > 2).long()
 
     def step() -> Tensor:
         optimizer.zero_grad()
-        logits = predict()
+        logits = predict(image)
         loss(logits, label).backward()
         optimizer.step()
         return logits.detach()
@@ -38,77 +92,71 @@ def training_step(predict: Run, trained: nn.Module, loss: nn.Module, label: Tens
     return step
 
 
-def sample(batch: int, size: Sequence[int]) -> tuple[Tensor, Tensor]:
-    image = torch.randn(batch, 3, *size, device=best_device())
-    return image, (image[:, :1] > 2).long()
+def set_up(job: Callable, make_side: Callable[[], Side], shape: Sequence[int]) -> Job:
+    run = job(make_side(), shape)
+    return lambda: run().softmax(1).cpu().numpy()  # Copying waits for a GPU.
 
 
-def jobs(options: argparse.Namespace, cache_dir: Path) -> Iterator[tuple[str, Run, Run]]:
-    """Each job's name, its plain version and ours."""
-    ours = RefinedNetwork(build_backbone()).to(best_device())
-    theirs = copy.deepcopy(ours).to(memory_format=torch.contiguous_format)
+def operations(job: Callable, shape: Sequence[int]) -> int:
+    """Those of direct convolutions and products, leaving out a frozen backbone, whose features are stored."""
+    side, image = Plain(torch.device("meta")), torch.empty(shape, device="meta")
+    features = plain.backbone(side.network.backbone, image)
+    side.network.backbone.requires_grad_(job is backbone_step)
+    with FlopCounterMode(display=False) as counter:
+        refines = job is refinement_step
+        logits = plain.refine(side.network.head, *features) if refines else side.backbone(image)
+        if logits.requires_grad:
+            logits.sum().backward()
+    return counter.get_total_flops()
 
-    def predictors(image: Tensor, slow: Callable, fast: Callable) -> tuple[Run, Run]:
-        field = image.shape[2:]
-        return (
-            partial(FieldInferer(field, "float32"), image, slow),
-            partial(FieldInferer(field, options.precision), image, fast),
+
+RATE_SHAPE = (1, 128, 8, 64, 64)
+RATE_OPERATIONS = 2 * 27 * 128 * torch.Size(RATE_SHAPE).numel()
+
+
+def wide_convolution(device: torch.device, dtype: torch.dtype) -> Job:
+    """The shape on which the library's direct convolution is at its best."""
+    reuse_freed_memory()
+    fast = {"dtype": dtype, "memory_format": torch.channels_last_3d}
+    layer = nn.Conv3d(128, 128, 3, padding=1, bias=False).requires_grad_(False).to(device, **fast)
+    image = random_image(RATE_SHAPE, device).to(**fast)
+    return lambda: layer(image)[0, 0, 0, 0, 0].item()
+
+
+def rows(options: argparse.Namespace, ours: Callable[[], Ours], rate: float) -> Iterator[Sequence[str]]:
+    jobs = {
+        "Backbone inference": (inference, (1, 3, *options.field)),
+        "Refinement step, from the second epoch": (refinement_step, (1, 3, *options.field)),
+        "Backbone training step, two samples": (backbone_step, (2, 3, *options.patch)),
+    }
+    for name, (job, shape) in jobs.items():
+        sides = (partial(set_up, job, side, shape) for side in (partial(Plain, best_device()), ours))
+        slow, fast = compare(*sides, repeats=options.repeats)
+        yield (
+            f"{name}, {' x '.join(map(str, shape[2:]))}",
+            *(f"{each.seconds:.3f} s, {each.peak_mb / 1000:.1f} GB" for each in (slow, fast)),
+            f"{slow.seconds / fast.seconds:.1f}x",
+            f"{operations(job, shape) / fast.seconds / rate:.0%}",
+            f"{abs(slow.result - fast.result).max():.0e}",
         )
-
-    def plain_logits(image: Tensor) -> Tensor:
-        return plain.backbone(theirs.backbone, image)[0]
-
-    image, label = sample(1, options.field)
-    yield "Backbone inference", *map(torch.no_grad(), predictors(image, plain_logits, ours.backbone))
-
-    # Both sides start from stored features: the plain one from memory, ours from its files.
-    features = plain.backbone(theirs.backbone, image)
-    ours.feature_cache = FeatureCache(cache_dir, "benchmark", budget_gb=4)
-    slow, fast = predictors(
-        image,
-        lambda _: torch.cat([plain.refine(theirs.head, *features), features[0]], dim=1),
-        partial(ours, with_bare=True),
-    )
-    step = partial(training_step, loss=RefinementLoss(2.0, 0.9, 0.01), label=label)
-    yield "Refinement step", step(slow, theirs.head), step(fast, ours.head)
-
-    image, label = sample(2, options.patch)
-    slow, fast = predictors(image, plain_logits, ours.backbone)
-    step = partial(training_step, loss=BackboneLoss(2.0, 0.9), label=label)
-    yield (
-        "Backbone training step",
-        step(slow, theirs.backbone.requires_grad_()),
-        step(fast, ours.backbone.requires_grad_()),
-    )
-
-
-def seconds(run: Run) -> float:
-    start = time.perf_counter()
-    run().sum().item()  # Reading a value waits for a GPU.
-    return time.perf_counter() - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--field", type=int, nargs=3, default=(32, 128, 128))
     parser.add_argument("--patch", type=int, nargs=3, default=(16, 64, 64))
-    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--precision", choices=("auto", "float32"), default="auto")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    torch.manual_seed(0)
-    reuse_freed_memory()  # As the bundles do. It is process-wide, so the baseline gains too.
     device = best_device()
-    print(
-        f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads, precision "
-        f"{options.precision} (native bfloat16: {has_fast_bfloat16(device)}), medians of {options.repeats}\n"
-    )
-    print("| Job | Plain (s) | cspca (s) | Speed-up | Mean logit difference |\n|---|---|---|---|---|")
+    dtype = torch.bfloat16 if options.precision == "auto" and has_fast_bfloat16(device) else torch.float32
+    rate = RATE_OPERATIONS / compare(partial(wide_convolution, device, dtype))[0].seconds
     with tempfile.TemporaryDirectory() as cache_dir:
-        for name, slow, fast in jobs(options, Path(cache_dir)):
-            difference = (slow() - fast()).abs().mean().item()  # Also the warm-up, which fills the cache.
-            pairs = [(seconds(slow), seconds(fast)) for _ in range(options.repeats)]
-            before, after = map(statistics.median, zip(*pairs, strict=True))
-            print(f"| {name} | {before:.3f} | {after:.3f} | {before / after:.1f}x | {difference:.1e} |")
+        print_table(
+            f"Networks on {device} in {dtype}, where a direct convolution reaches {rate / 1e9:.0f} GFLOPS",
+            ("Job", "Plain", "cspca", "Speed-up", "Share of that rate", "Largest change in probability"),
+            rows(options, partial(Ours, device, options.precision, Path(cache_dir)), rate),
+        )
 
 
 if __name__ == "__main__":
