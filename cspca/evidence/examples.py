@@ -13,6 +13,7 @@ from analysis.region_table import lesion_voxels, lesions_and_mirrors
 from cspca.evidence.pooling import KeepFeatures
 from cspca.evidence.regions import input_width, measure, scanned, true_class
 from cspca.networks.evidence import GEOMETRY_WIDTH, EvidenceNetwork, split_outputs
+from cspca.workflows.feature_cache import FeatureCache
 from cspca.workflows.inferer import FieldInferer
 from cspca.workflows.transforms import one_study
 
@@ -31,11 +32,12 @@ class PooledRegions(torch.utils.data.Dataset):
         network: EvidenceNetwork,
         inferer: FieldInferer,
         num_workers: int = 0,
+        cache: FeatureCache | None = None,
     ) -> None:
         cancers = Dataset([item for item in data if item["prepared"].label], transform)
         studies = DataLoader(cancers, num_workers=num_workers, collate_fn=one_study)
         inputs, labels = [torch.empty(0, input_width(network.backbone.feature_channels[1]))], []
-        keeper = KeepFeatures(inferer)
+        keeper = KeepFeatures(inferer, cache)
         for item in tqdm(studies, desc="Pooling features", unit="study"):
             study, grade = item["study"], item["prepared"].case.grade
             if named := scanned(lesions_and_mirrors(study), study):

@@ -9,6 +9,7 @@ from monai.inferers import Inferer
 from torch import Tensor
 
 from analysis.masks import Box, Region
+from cspca.workflows.feature_cache import FeatureCache
 from cspca.workflows.inferer import FieldInferer, field_slices
 
 
@@ -47,15 +48,16 @@ class KeepFeatures(Inferer):
 
     features: FeatureMaps
 
-    def __init__(self, inferer: FieldInferer) -> None:
+    def __init__(self, inferer: FieldInferer, cache: FeatureCache | None = None) -> None:
         self.inferer = inferer
+        self.cache = cache
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Tensor:
         maps = []
 
         def predict(field: Tensor) -> Tensor:
-            features = network.backbone.features(field)
+            features = self.cache(network.backbone, field) if self.cache else network.backbone.features(field)
             maps.append(features.dec2[0].float().cpu().numpy())
             return features.logits
 

@@ -1,32 +1,44 @@
 """A frozen backbone's features, computed once per field and kept on disk within a budget."""
 
 import hashlib
+import os
 import shutil
+import time
+import uuid
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from analysis.files import written_whole
 from cspca.networks import Backbone, Features
 
+_SECONDS_BETWEEN_TRIES = 60
+
 
 class FeatureCache:
     """Entries are memory-mapped, so the only memory they take is the system's own reclaimable page cache.
 
-    The folder never grows past `budget_gb`, nor takes more than half of the free disk. Other backbones'
-    entries give way first, oldest first; fields that still do not fit are computed each time.
+    The folder never grows past `budget_gb`, nor takes more than half of the free disk, however many
+    processes share it. Entries of backbones that nobody is using give way, oldest first; fields that still
+    do not fit are computed each time.
     """
 
     def __init__(self, cache_dir: Path, backbone_sha256: str, budget_gb: float) -> None:
-        self.root = cache_dir / "features"
-        self.root.mkdir(parents=True, exist_ok=True)
+        self.root, self.locks = cache_dir / "features", cache_dir / "feature_locks"
+        for folder in (self.root, self.locks):
+            folder.mkdir(parents=True, exist_ok=True)
         self.prefix = backbone_sha256[:16]
-        entries = sorted(self.root.glob("*.pth"), key=lambda path: path.stat().st_mtime)
-        self.foreign = [path for path in entries if not path.name.startswith(self.prefix)]
-        used = sum(path.stat().st_size for path in entries)
-        self.room = min(budget_gb * 1e9, (used + shutil.disk_usage(self.root).free) / 2) - used
+        self.room = budget_gb * 1e9
+        self.next_try = -float("inf")
+        # Held for as long as this object lives. The system frees it if the process dies.
+        claim = FileLock(self.locks / f"{self.prefix}-{uuid.uuid4().hex}.claim", thread_local=False)
+        with self._folder_lock():
+            claim.acquire()
+        weakref.finalize(self, claim.release)
 
     def __call__(self, backbone: Backbone, image: Tensor) -> Features:
         samples = [self._stored_or_computed(backbone, sample) for sample in image.split(1)]
@@ -47,21 +59,47 @@ class FeatureCache:
         # Rounded whether or not it is stored, so that the budget never changes the result.
         halved = torch.float16 if dtype == torch.float32 else dtype
         tensors = [logits.cpu(), *(each.to("cpu", halved) for each in decoder)]
-        if self._make_room(sum(tensor.nbytes for tensor in tensors) + 4096):
-            with written_whole(path) as scratch:
-                torch.save(tensors, scratch)
+        self._store(path, tensors)
         return tensors
 
+    def _store(self, path: Path, tensors: list[Tensor]) -> None:
+        size = sum(tensor.nbytes for tensor in tensors) + 4096
+        if size > self.room or time.monotonic() < self.next_try:
+            return
+        with self._folder_lock():
+            if self._make_room(size):
+                with written_whole(path) as scratch:
+                    torch.save(tensors, scratch)
+            else:  # Room only comes when another job ends, and looking for it reads the whole folder.
+                self.next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
+
     def _make_room(self, size: int) -> bool:
-        while self.room < size and self.foreign:
-            oldest = self.foreign.pop(0)
-            with suppress(FileNotFoundError):
-                self.room += oldest.stat().st_size
-                oldest.unlink()
-        if self.room < size:
-            return False
-        self.room -= size
-        return True
+        self.root.mkdir(exist_ok=True)
+        entries = {each.name: each.stat() for each in os.scandir(self.root) if each.name.endswith(".pth")}
+        used = sum(stat.st_size for stat in entries.values())
+        left = min(self.room, (used + shutil.disk_usage(self.root).free) / 2) - used
+        if left < size:
+            claimed = (self.prefix, *self._claimed())
+            for name in sorted(entries, key=lambda name: entries[name].st_mtime):
+                if left < size and not name.startswith(claimed):
+                    (self.root / name).unlink(missing_ok=True)
+                    left += entries[name].st_size
+        return left >= size
+
+    def _claimed(self) -> list[str]:
+        """The backbones in use. Taking their room would only make two jobs undo each other's work."""
+        prefixes = []
+        for path in self.locks.glob("*.claim"):
+            try:
+                with FileLock(path, blocking=False):
+                    pass
+                path.unlink(missing_ok=True)
+            except Timeout:
+                prefixes.append(path.name.partition("-")[0])
+        return prefixes
+
+    def _folder_lock(self) -> FileLock:
+        return FileLock(self.locks / "folder.lock")
 
 
 def _working_dtype(image: Tensor) -> torch.dtype:

@@ -54,3 +54,16 @@ def test_damaged_entry_is_computed_again(backbone, fields, tmp_path):
     expected = cache(backbone, fields[:1]).dec1.clone()
     stored(tmp_path)[0].write_bytes(b"cut short")
     assert torch.equal(cache(backbone, fields[:1]).dec1, expected)
+
+
+def test_jobs_at_once_share_one_budget_and_leave_each_others_features_alone(backbone, fields, tmp_path):
+    first, second = (FeatureCache(tmp_path, digest * 64, 3 * ENTRY_GB) for digest in "ab")
+    first(backbone, fields[:2])
+    second(backbone, fields)
+    assert [path.name[0] for path in stored(tmp_path)] == ["a", "a", "b"]
+
+
+def test_no_budget_takes_nothing_away(backbone, fields, tmp_path):
+    FeatureCache(tmp_path, "a" * 64, 1)(backbone, fields[:1])
+    FeatureCache(tmp_path, "b" * 64, 0)(backbone, fields[:1])
+    assert [path.name[0] for path in stored(tmp_path)] == ["a"]
