@@ -20,6 +20,7 @@ COMMANDS = {
     "export": "pack a trained bundle, or its head alone, for another site",
     "attach": "verify an export and install its weights",
     "calibrate": "set a bundle's threshold from a site's labelled run",
+    "study": "run a plan of trainings and evaluations, such as the paper's, and report on it",
 }
 
 

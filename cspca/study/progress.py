@@ -1,0 +1,43 @@
+"""Jobs done and time left."""
+
+from collections import defaultdict
+from datetime import timedelta
+from statistics import fmean
+
+from cspca.study.jobs import Job
+from cspca.study.store import Outcome
+
+
+def progress_line(job: Job, jobs: list[Job], outcomes: dict[str, Outcome], workers: int) -> str:
+    outcome = outcomes[job.name]
+    done = sum(each.status == "done" for each in outcomes.values())
+    what = f"took {_clock(outcome.seconds)}" if outcome.status == "done" else outcome.status
+    left = seconds_left(jobs, outcomes, workers)
+    ahead = "time left unknown" if left is None else f"about {_clock(left)} left"
+    return f"[{done}/{len(jobs)} done, {ahead}] {job.name} {what}"
+
+
+def seconds_left(jobs: list[Job], outcomes: dict[str, Outcome], workers: int) -> float | None:
+    """Each remaining job is taken to last as long as the finished ones that are most like it."""
+    seconds = defaultdict(list)
+    for job in jobs:
+        if (outcome := outcomes.get(job.name)) and outcome.status == "done":
+            for likeness in _likenesses(job):
+                seconds[likeness].append(outcome.seconds)
+    means = {likeness: fmean(times) for likeness, times in seconds.items()}
+    remaining = [job for job in jobs if job.name not in outcomes]
+    if not remaining:
+        return 0
+    if ("train",) not in means and any(job.kind == "train" for job in remaining):
+        return None
+    expected = [next((means[each] for each in _likenesses(job) if each in means), 0) for job in remaining]
+    return max(sum(expected) / max(1, workers), *expected)
+
+
+def _likenesses(job: Job) -> list[tuple[object, ...]]:
+    traits = (job.kind, job.bundle, job.backbone, job.head, job.cohort)
+    return [traits[:count] for count in range(len(traits), 0, -1)]
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
