@@ -30,7 +30,7 @@ def read_digest(folder: Path) -> dict[str, Any]:
     """A run's `summary` (as in `metrics.json`), `patients`, `left_out` and `shift`, measured if need be."""
     key = _key(folder)
     digest = _read_json(folder / _DIGEST)
-    if digest.get("key") != key or (digest["has_regions"] and not (folder / _REGIONS).is_file()):
+    if digest.get("key") != key or digest["regions_bytes"] not in (None, _size(folder / _REGIONS)):
         write_json(folder / _DIGEST, _measure(Run.load(folder)) | {"key": key})
         digest = _read_json(folder / _DIGEST)
     return digest
@@ -48,6 +48,10 @@ def _key(folder: Path) -> str:
     return " ".join([str(FORMAT_VERSION), version("cspca"), next_earlier_folder(folder).name, *hashes])
 
 
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
 def _read_json(path: Path) -> dict[str, Any]:
     """Nothing for a file that is absent or damaged, since it can be made again."""
     try:
@@ -58,7 +62,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _measure(run: Run) -> dict[str, Any]:
     # A scenario spoils the network's input and not the scan, so no table shows contrast under one.
-    if has_regions := (run.header.get("scenario") or IDEAL) == IDEAL:
+    if ideal := (run.header.get("scenario") or IDEAL) == IDEAL:
         regions = run_regions(run).to_json(orient="table", index=False, double_precision=15)
         write_text(run.folder / _REGIONS, regions)
     left_out = run.cases.drop(run.scored.index)
@@ -67,7 +71,7 @@ def _measure(run: Run) -> dict[str, Any]:
         "patients": run.cases["patient_id"].nunique(),
         "left_out": left_out["reason"].where(left_out["status"] != "ok", "it has no label").to_dict(),
         "shift": run.header.get("shift"),
-        "has_regions": has_regions,
+        "regions_bytes": _size(run.folder / _REGIONS) if ideal else None,
     }
 
 

@@ -49,6 +49,8 @@ class Effect:
     """Patients whose negative studies are flagged less often at matched sensitivity, over all runs."""
     newly_flagged: int
     mcnemar_p: float
+    unchanged: int
+    """Runs in which the two models give every case the same score."""
 
 
 def pair_run(cases: pd.DataFrame, scores: np.ndarray, flagged: np.ndarray, target: float) -> PairedRun:
@@ -79,6 +81,7 @@ def compare_runs(runs: Sequence[PairedRun], target: float) -> Effect:
         cleared=cleared,
         newly_flagged=newly_flagged,
         mcnemar_p=mcnemar(cleared, newly_flagged),
+        unchanged=sum(np.array_equal(*run.scores) for run in runs),
     )
 
 

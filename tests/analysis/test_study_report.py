@@ -32,10 +32,10 @@ def job(head, analyses=("main",), **changes):
     return fixed | place | {"bundle": bundle, "head": head, "analyses": list(analyses)} | changes
 
 
-def write_study(folder, jobs, name="small"):
+def write_study(folder, jobs, name="small", **plan):
     folder.mkdir(exist_ok=True)
     (folder / "study.json").write_text(
-        json.dumps({"format_version": 1, "name": name, "plan": {}, "jobs": jobs})
+        json.dumps({"format_version": 1, "name": name, "plan": plan, "jobs": jobs})
     )
     return folder
 
@@ -128,12 +128,13 @@ def test_recipes_stand_side_by_side_and_against_each_other(refined):
         0.75,
         1,
     ]
-    performance = table(refined, "analysis-main-performance", "Cohort", "Recipe", "Model")["Specificity"]
-    assert [performance["Held out", "paper", name] for name in ("Backbone", "Refined", "Change")] == [
-        0.25,
-        0.75,
-        0.5,
-    ]
+    row = table(refined, "analysis-main-performance", "Cohort", "Metric").loc["Held out", "Specificity"]
+    assert [row[f"{name}, paper recipe"] for name in ("Backbone", "Refined", "Change")] == [0.25, 0.75, 0.5]
+    assert row["Change, case-level recipe"] == 0.75
+    verdicts = re.findall(
+        'class="verdict">(.*?)<', (refined / "report/index.html").read_text(encoding="utf-8")
+    )
+    assert verdicts[:4] == ["Too few patients to tell"] * 3 + ["No, it changed nothing"]
 
 
 def test_a_run_with_one_class_is_undefined(refined):
@@ -263,6 +264,19 @@ def test_variants_are_paired_and_only_the_fullest_is_counted(tmp_path):
     }
 
 
+def test_an_analysis_without_heads_shows_only_the_backbone_of_a_borrowed_run(tmp_path):
+    jobs = [job("paper", ["heads", "bare"], run="run")]
+    write_run(tmp_path / "run", refined_cohort(12))
+    page = write_study_report(
+        write_study(tmp_path, jobs, analyses={"bare": {}, "heads": {"refinement": ["paper"]}})
+    )
+    assert [path.name for path in page.parent.glob("*/analysis-bare-*")] == ["analysis-bare-backbones.csv"]
+    assert table(tmp_path, "analysis-bare-backbones")["Specificity"].item() == 0
+    assert "From the primary analysis, bare" in text_of(page)
+    gain = table(tmp_path, "analysis-heads-matched").filter(like="Gain in specificity").iloc[0]
+    assert 0 <= gain.iloc[1] < gain.iloc[0] <= gain.iloc[2]
+
+
 @pytest.mark.parametrize("heads", [[], [None, "paper", "case_level", "mask_only", "context_aware"]])
 def test_a_study_without_any_result_gets_a_page(tmp_path, heads):
     jobs = [job(head, status="blocked", reason="it needs prepare", run=None) for head in heads]
@@ -310,8 +324,9 @@ def test_a_digest_follows_its_run(tmp_path):
     assert suspects(write(MIMIC)) == [50]
     run = write(LESION)
     assert suspects(run) == [72]
-    (run / "digest.json").write_text("{")
-    assert suspects(run) == [72]
+    for name in ("digest.json", "digest-regions.json"):
+        (run / name).write_text("{")
+        assert suspects(run) == [72]
     summarise_run(run)
     write_table(run / "cases.csv", read_table(run / "cases.csv").assign(label=""))
     assert suspects(run) == []

@@ -63,7 +63,12 @@ def jobs(study: Study) -> list[Table]:
     ]
     failed, blocked = ([row for failed, row in unfinished if failed == which] for which in (True, False))
     return [
-        Table("failed", "Failed jobs", "Run the study again to retry them.", failed),
+        Table(
+            "failed",
+            "Failed jobs",
+            "study.json names each job's log. Run the study again to retry them.",
+            failed,
+        ),
         Table("blocked", "Blocked jobs", "These were not run.", blocked, folded=len(blocked) > 10),
         Table("counts", "Jobs", "A job that two analyses share is done once.", counts),
     ]

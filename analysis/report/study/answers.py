@@ -17,7 +17,7 @@ def answers(study: Study, effects: Effects, close_ups: Sequence[CloseUp]) -> dic
     jobs = next(iter(evidence.scopes(study).values()))
     backbones, scenarios = evidence.across_backbones(jobs), evidence.across_scenarios(jobs)
     resemblance = [
-        replace(false_positives(each.main), question=f"{each.cohort}: by contrast, they are nearer")
+        replace(false_positives(each.main), question=f"Contrast with the gland · {each.cohort}")
         for each in close_ups
     ]
     found = {
@@ -26,7 +26,7 @@ def answers(study: Study, effects: Effects, close_ups: Sequence[CloseUp]) -> dic
             *([_reproduction(backbones, "backbone", "fold")] if backbones else []),
             *([_reproduction(scenarios, "scenario")] if scenarios else []),
             *resemblance,
-            *_variants(next(iter(study.analyses.values()), [])),
+            *_variants(evidence.most_variants(study)),
         ],
     }
     return {question: each for question, each in found.items() if each}
@@ -53,9 +53,13 @@ def _head(question: str, effects: Effects, heads: list[Job]) -> Answer:
         f"At the stored threshold, specificity goes from {stored.before.mean():.0%} to "
         f"{stored.after.mean():.0%} and sensitivity from {effect.sensitivity.before.mean():.0%} to "
         f"{effect.sensitivity.after.mean():.0%}. At matched sensitivity ({reached.before.mean():.0%} and "
-        f"{reached.after.mean():.0%} reached) it goes from {matched.before.mean():.0%} to "
+        f"{reached.after.mean():.0%} reached) specificity goes from {matched.before.mean():.0%} to "
         f"{matched.after.mean():.0%}, a gain in {_runs(outcome.count(matched.by_run > 0))}."
     )
+    if effect.unchanged:
+        detail += f" In {counted(effect.unchanged, 'run')} every case has exactly the backbone's score."
+    if effect.unchanged == len(matched.by_run):
+        return Answer(question, "No, it changed nothing", detail, "plain")
     return judge_gain(question, detail, matched.estimate, (matched.before.mean(), matched.after.mean()))
 
 
@@ -70,13 +74,17 @@ def _reproduction(jobs: list[Job], *fields: str) -> Answer:
     detail = f"Lesions stand above benign tissue in {_runs(lesions)}."
     for metric, words in {
         "cohens_d_lesion": "Cohen's d for lesions is {}.",
-        "false_positive_ratio": "The ratio of false positives' evidence to benign tissue's is {}.",
+        "false_positive_ratio": "The ratio of false positive to benign is {}.",
     }.items():
         if spread := evidence.spread(jobs, metric):
             detail += " " + words.format(spread)
-    question = f"Over {across}, their evidence of cancer is"
+    question = f"Evidence of cancer · {across}"
     if suspects.undefined + suspects.missing == suspects.planned:
-        return Answer(question, "Not known", f"It is above benign tissue's in {_runs(suspects)}. {detail}")
+        return Answer(
+            question,
+            "Cannot tell",
+            f"False positives stand above benign tissue in {_runs(suspects)}. {detail}",
+        )
     tone = "plain" if suspects.held == suspects.planned else "unsure"
     return Answer(question, f"Above benign in {_runs(suspects)}", detail, tone)
 
@@ -90,4 +98,4 @@ def _variants(observations: Sequence[Job]) -> list[Answer]:
     best, second, *_ = sorted(errors, key=errors.__getitem__)
     detail = f"Mean absolute error: {', '.join(f'{name} {show(each)}' for name, each in means.items())}."
     detail += f" It is below {second} in {_runs(evidence.error_changes(groups[best], groups[second])[1])}."
-    return [Answer("The evidence head with the lowest error is", best.capitalize(), detail, "plain")]
+    return [Answer("Which evidence head predicts contrast best?", best.capitalize(), detail, "plain")]

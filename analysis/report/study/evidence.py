@@ -11,6 +11,7 @@ from analysis.report.study.observations import (
     Job,
     Study,
     defined,
+    difference,
     distinct,
     finished,
     grouped,
@@ -56,14 +57,8 @@ def above_benign(jobs: Sequence[Job], kind: str) -> Tally:
     return tally(values(jobs, f"{kind}_above_benign"), len(jobs))
 
 
-def _difference(first: Any, second: Any) -> Any:
-    return (
-        next((each for each in (first, second) if isinstance(each, UndefinedError)), None) or first - second
-    )
-
-
 def _cells(jobs: Sequence[Job]) -> dict[str, Any]:
-    margins = map(_difference, values(jobs, "evidence_lesion"), values(jobs, "evidence_benign"))
+    margins = map(difference, values(jobs, "evidence_lesion"), values(jobs, "evidence_benign"))
     return {heading: above_benign(jobs, kind) for kind, heading in DIRECTIONS.items()} | {
         "Lesion less benign": over_runs(list(margins)),
         "Cohen's d, lesion": over_runs(values(jobs, "cohens_d_lesion")),
@@ -88,13 +83,16 @@ def tables(observations: Sequence[Job]) -> list[Table]:
     caption = (
         f"Evidence is 1 - P(benign), from the {' or '.join(distinct(jobs, 'head_name'))} head. {_COUNTS}"
     )
-    shown = [variants(observations), Table("evidence", "Evidence against benign tissue", caption, rows)]
+    shown = [Table("evidence", "Evidence against benign tissue", caption, rows)]
     for heading, field in varying(ideal, Backbone="backbone", Fold="fold").items():
-        rows = [*_rows(ideal, **{heading: field}), {heading: "Total"} | _cells(ideal)]
+        rows = [
+            *(row | {heading: str(row[heading])} for row in _rows(ideal, **{heading: field})),
+            {heading: "Total"} | _cells(ideal),
+        ]
         shown.append(Table(f"evidence-by-{field}", f"By {field}", "Held out, ideal scenario.", rows))
     columns = {"Setting": "setting", "Backbone": "backbone", "Fold": "fold", "Seed": "seed"}
     rows = _rows(heads_of(observations), **columns, Variant="head_name")
-    return [*shown, Table("evidence-by-run", "Run by run", "", rows, folded=True, grouped=4)]
+    return [*shown, Table("evidence-by-run", "Evidence, run by run", "", rows, folded=True, grouped=4)]
 
 
 def by_variant(observations: Sequence[Job]) -> dict[str, list[Job]]:
@@ -103,10 +101,15 @@ def by_variant(observations: Sequence[Job]) -> dict[str, list[Job]]:
     return grouped(sorted(jobs, key=_context), lambda each: each.head_name)
 
 
+def most_variants(study: Study) -> list[Job]:
+    """The first of the analyses that compare the most variants."""
+    return max(study.analyses.values(), key=lambda jobs: len(by_variant(jobs)), default=[])
+
+
 def error_changes(jobs: Sequence[Job], baselines: Sequence[Job]) -> tuple[list[Any], Tally]:
     """Each run's MAE less that of the baseline on the same backbone, and how often it is lower."""
     pairs = [(job, base) for job in jobs for base in baselines if job.checkpoint == base.checkpoint]
-    changes = [_difference(*values(pair, "mae")) for pair in pairs if len(finished(pair)) == 2]
+    changes = [difference(*values(pair, "mae")) for pair in pairs if len(finished(pair)) == 2]
     return changes, tally(
         [each if isinstance(each, UndefinedError) else each < 0 for each in changes], len(pairs)
     )

@@ -96,25 +96,31 @@ class Study:
 
 def load_study(folder: Path) -> Study:
     folder = folder.absolute()
-    name, planned, jobs = _read(folder / STUDY_FILE)
+    name, has_heads, jobs = _read(folder / STUDY_FILE)
     jobs = [
         _digested(job, folder) if job.kind == "evaluate" and job.status == "done" else job for job in jobs
     ]
     observations = _in_order([job for job in jobs if job.kind == "evaluate"])
-    names = dict.fromkeys([*planned, *(name for job in jobs for name in job.analyses)])
-    analyses = {name: [each for each in observations if name in each.analyses] for name in names}
-    return Study(folder, name, jobs, observations, {name: each for name, each in analyses.items() if each})
+    names = dict.fromkeys([*has_heads, *(name for job in jobs for name in job.analyses)])
+    analyses = {
+        # An analysis without heads borrows other analyses' runs for their backbone's results alone.
+        name: [each if has_heads.get(name, True) else replace(each, bundle=None) for each in used]
+        for name in names
+        if (used := [each for each in observations if name in each.analyses])
+    }
+    return Study(folder, name, jobs, observations, analyses)
 
 
-def _read(path: Path) -> tuple[str, list[str], list[Job]]:
-    """The study's name, its plan's analyses in order, and its jobs."""
+def _read(path: Path) -> tuple[str, dict[str, bool], list[Job]]:
+    """The study's name, whether each analysis of its plan has heads, and its jobs."""
     keys = [each.name for each in fields(Job) if each.name != "digest"]
     try:
         content = json.loads(path.read_bytes())
         if content["format_version"] <= FORMAT_VERSION:
             jobs = [Job(**{key: job[key] for key in keys}, digest={}) for job in content["jobs"]]
-            listed = content["plan"].get("analyses", [])
-            return content["name"], [each if isinstance(each, str) else each["name"] for each in listed], jobs
+            planned = content["plan"].get("analyses", {}).items()
+            has_heads = {name: bool(each.get("refinement") or each.get("evidence")) for name, each in planned}
+            return content["name"], has_heads, jobs
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path}: cannot read this study ({type(error).__name__}: {error})") from error
     raise InputError(f"{path}: written by a newer release of cspca; upgrade to read it")
@@ -182,6 +188,13 @@ def tally(outcomes: Sequence[Any], planned: int) -> Tally:
 
 def defined(values: Sequence[Any]) -> list[Any]:
     return [value for value in values if not isinstance(value, UndefinedError)]
+
+
+def difference(first: Any, second: Any) -> Any:
+    """The first less the second, or the reason why one has no value."""
+    return (
+        next((each for each in (first, second) if isinstance(each, UndefinedError)), None) or first - second
+    )
 
 
 def over_runs(values: Sequence[Any]) -> OverSeeds | UndefinedError:

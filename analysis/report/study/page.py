@@ -33,7 +33,7 @@ def write_study_report(study_dir: Path, out: Path | None = None, options: Option
     effects, close_ups = Effects(study, options.sensitivity), primary.close_ups(study, options)
     with figures.styled():
         chapters = [
-            *_analyses(study, effects),
+            *_analyses(study, effects, options),
             _reproduction(study),
             *_close_ups(study, close_ups),
             _accounting(study),
@@ -63,7 +63,7 @@ def _describe(observations: Sequence[Job]) -> str:
     return f"{', '.join(sizes)}. {show(runs_cell(observations))} evaluations gave a result."
 
 
-def _analyses(study: Study, effects: Effects) -> list[Chapter]:
+def _analyses(study: Study, effects: Effects, options: Options) -> list[Chapter]:
     chapters = []
     for (name, observations), stem in zip(study.analyses.items(), _stems(study.analyses), strict=True):
         heads, prefix = refinement.heads_of(observations), f"analysis-{stem}"
@@ -71,12 +71,15 @@ def _analyses(study: Study, effects: Effects) -> list[Chapter]:
             *plots.gains(effects, heads, study.synthetic),
             *refinement.tables(effects, heads),
         ]
+        predictions: list[Table | Figure] = [evidence.variants(observations)]
+        if observations is evidence.most_variants(study):
+            predictions += primary.prediction(study, options, observations)
         sections = [
             section_of(
                 "Detection", prefix, [refinement.performance(heads), refinement.backbones(observations)]
             ),
             section_of("The refinement head against its own backbone", prefix, gains),
-            section_of("The evidence head", prefix, evidence.tables(observations)),
+            section_of("The evidence head", prefix, [*predictions, *evidence.tables(observations)]),
         ]
         chapters.append(Chapter(f"Analysis: {name}", _describe(observations), sections))
     return chapters
@@ -105,7 +108,6 @@ def _close_ups(study: Study, close_ups: Sequence[CloseUp]) -> list[Chapter]:
             section_of(f"What the {name} recipe changes", f"{prefix}-{recipe}", primary.suppression(series))
             for (name, series), recipe in zip(each.recipes.items(), _stems(each.recipes), strict=True)
         ]
-        sections.append(section_of("What the evidence head predicts", prefix, primary.prediction(each)))
         description = f"From the primary analysis, {next(iter(study.analyses))}: {each.description}."
         chapters.append(Chapter(f"In depth: {each.cohort}", description, sections))
     return chapters

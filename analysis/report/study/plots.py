@@ -61,7 +61,7 @@ def gains(effects: Effects, heads: Sequence[Job], synthetic: bool) -> list[Figur
     _legend(panels[0], {f"{name} recipe": colour for name, colour in colours.items()})
     caption = (
         "Each dot is a head less its own backbone. Diamonds are means, and lines their 95% intervals over "
-        "patients. Only a gain on the right is more than a moved threshold."
+        "patients. Moving the threshold gains nothing in the right panel."
     )
     return [Figure("gains", "Gain in specificity", caption, svg_of(canvas, synthetic))]
 

@@ -1,4 +1,4 @@
-"""The primary analysis in depth, with the tables and figures of the report on single runs."""
+"""The seeds of one fold in depth, with the tables and figures of the report on single runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from analysis.digest import read_regions
 from analysis.report import comparison_tables, contrast_tables, detection_tables, evidence_tables, figures
 from analysis.report.figures import Figure
-from analysis.report.series import MeasuredRun, Options, Series
+from analysis.report.series import MeasuredRun, Options, Series, same_cohort
 from analysis.report.study import evidence, refinement
-from analysis.report.study.observations import Job, Study, finished, grouped, runs_cell
-from analysis.report.table import Table, show
+from analysis.report.study.observations import Job, Study, distinct, finished, grouped
+from analysis.report.table import Table
 from analysis.run import Run
 from analysis.summary import MapResults
 
@@ -23,45 +23,41 @@ class CloseUp:
     main: Series
     """Where the backbone's false positives come from."""
     recipes: dict[str, Series]
-    variants: list[Series]
+
+
+def _first_fold(observations: Sequence[Job]) -> list[Job]:
+    """The ideal observations of the first backbone and fold that gave a result."""
+    planned = [each for each in observations if each.ideal]
+    chosen = [(each.backbone, each.fold) for each in finished(planned)][:1]
+    return [each for each in planned if (each.backbone, each.fold) in chosen]
+
+
+def _place(job: Job) -> str:
+    return f"{job.backbone}" + ("" if job.fold is None else f", fold {job.fold}")
 
 
 def close_ups(study: Study, options: Options) -> list[CloseUp]:
-    """By cohort, for the primary analysis's first backbone and fold that gave a result."""
-    planned = [each for each in next(iter(study.analyses.values()), []) if each.ideal]
-    chosen = [(each.backbone, each.fold) for each in finished(planned)][:1]
-    jobs = [each for each in planned if (each.backbone, each.fold) in chosen]
-    groups = grouped(jobs, lambda each: each.cohort_name)
+    """The primary analysis's, by cohort."""
+    groups = grouped(_first_fold(next(iter(study.analyses.values()), [])), lambda each: each.cohort_name)
     return [_close_up(study, options, name, group) for name, group in groups.items() if finished(group)]
 
 
 def _close_up(study: Study, options: Options, cohort: str, jobs: list[Job]) -> CloseUp:
-    heads = grouped(jobs, lambda each: each.head_name)
-    variants = [name for name, group in evidence.by_variant(jobs).items() if finished(group)]
-    recipes = list(grouped(finished(refinement.heads_of(jobs)), lambda each: each.head_name))
-    main = max([*recipes, *heads], key=lambda name: len(finished(heads[name])))
-    series = {
-        name: _series(study, Series(number, options), heads[name])
-        for number, name in enumerate(dict.fromkeys([*variants, *recipes, main]), start=1)
-    }
-    fold = "" if jobs[0].fold is None else f", fold {jobs[0].fold}"
-    return CloseUp(
-        cohort,
-        f"{jobs[0].backbone}{fold}, {show(runs_cell(heads[main]))} seeds",
-        series[main],
-        {name: series[name] for name in recipes},
-        [series[name] for name in variants if series[name].evidence is not None],
-    )
+    heads = grouped(finished(jobs), lambda each: each.head_name)
+    recipes = distinct(finished(refinement.heads_of(jobs)), "head_name")
+    main = max([*recipes, *heads], key=lambda name: len(heads[name]))
+    series = {name: _series(study, Series(1, options), heads[name]) for name in {*recipes, main}}
+    description = f"{_place(jobs[0])}, {len(series[main].runs)} of {len(distinct(jobs, 'seed'))} seeds"
+    return CloseUp(cohort, description, series[main], {name: series[name] for name in recipes})
 
 
 def _series(study: Study, series: Series, jobs: Sequence[Job]) -> Series:
-    for job in finished(jobs):
+    for job in jobs:
         run = Run.load(study.folder / str(job.run))
-        maps = MapResults({}, {}, positive_without_mask=job.summary["counts"]["positive_without_mask"])
-        regions = read_regions(run.folder)
-        series.runs.append(
-            MeasuredRun(run, maps, job.summary, run.outline_threshold, regions, run.evidence())
-        )
+        if not series.runs or same_cohort(run, series.first):
+            maps = MapResults({}, {}, positive_without_mask=job.summary["counts"]["positive_without_mask"])
+            measured = job.summary, run.outline_threshold, read_regions(run.folder), run.evidence()
+            series.runs.append(MeasuredRun(run, maps, *measured))
     return series
 
 
@@ -86,10 +82,18 @@ def suppression(series: Series) -> list[Table | Figure]:
     ]
 
 
-def prediction(close_up: CloseUp) -> list[Table | Figure]:
-    if not close_up.variants:
+def prediction(study: Study, options: Options, observations: Sequence[Job]) -> list[Table | Figure]:
+    """The paper's Figure 3."""
+    jobs = finished(_first_fold(evidence.heads_of(observations)))
+    groups = evidence.by_variant([each for each in jobs if "evidence" in each.summary]).values()
+    variants = [
+        _series(study, Series(number, options), group) for number, group in enumerate(groups, start=1)
+    ]
+    if not variants:
         return []
-    fullest = close_up.variants[-1]
-    targets = evidence_tables.targets(fullest)
-    title = f"{targets.title}, {evidence_tables.label(fullest, [fullest])}"
-    return [figures.variants(close_up.variants), replace(targets, title=title, folded=True)]
+    items: list[Table | Figure] = [
+        figures.variants(variants),
+        replace(evidence_tables.targets(variants[-1]), folded=True),
+    ]
+    places = _place(jobs[0]), f"{_place(jobs[0])}, {evidence_tables.label(variants[-1], [])}"
+    return [replace(item, title=f"{item.title}: {place}") for item, place in zip(items, places, strict=True)]

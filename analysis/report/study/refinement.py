@@ -20,6 +20,7 @@ from analysis.report.study.observations import (
     Job,
     Study,
     defined,
+    difference,
     distinct,
     finished,
     grouped,
@@ -28,7 +29,7 @@ from analysis.report.study.observations import (
     runs_cell,
     varying,
 )
-from analysis.report.table import P, Table, Tally
+from analysis.report.table import P, Table, Tally, show
 from analysis.run import Run
 from analysis.significance import seed_wilcoxon
 from analysis.summary import METRIC_NAMES
@@ -194,9 +195,9 @@ def tables(effects: Effects, heads: Sequence[Job]) -> list[Table]:
         for name, (title, _, cells) in views.items():
             if columns and (name != "tests" or split == "seed"):
                 rows = _rows(effects, ideal, cells, Cohort="cohort_name", **columns)
-                layout = {"grouped": 1 + len(columns), "folded": True}
+                layout = {"grouped": 1 + len(columns), "folded": split == "seed"}
                 shown.append(_table(f"{name}-by-{split}", f"{title}, by {split}", "", rows, **layout))
-    return [*shown[:2], _recipes(effects, heads), *shown[2:]]
+    return sorted([*shown[:2], _recipes(effects, heads), *shown[2:]], key=lambda table: table.folded)
 
 
 def _recipes(effects: Effects, heads: Sequence[Job]) -> Table:
@@ -210,38 +211,37 @@ def _recipes(effects: Effects, heads: Sequence[Job]) -> Table:
     return _table("recipes", "One recipe against the other", caption, rows)
 
 
-def _metrics(values: Callable[[str], list[Any]]) -> dict[str, Any]:
-    return {name: over_runs(values(metric)) for metric, name in METRIC_NAMES.items()}
-
-
 def _metric(job: Job, model: str, metric: str) -> Any:
-    """`model` is "bare", "model" or "change". A run without a refinement head has only its backbone."""
+    """A run without a refinement head has only its backbone."""
     models = job.summary["models"]
-    bare, refined = (stored_metric(models.get(name, models["model"]), metric) for name in ("bare", "model"))
-    change = refined - bare if len(defined([bare, refined])) == 2 else NO_RESULT
-    return {"bare": bare, "model": refined, "change": bare if isinstance(bare, UndefinedError) else change}[
-        model
-    ]
+    return stored_metric(models.get(model, models["model"]), metric)
 
 
-def _model_cells(jobs: Sequence[Job], model: str) -> dict[str, Any]:
-    return {"Runs": runs_cell(jobs)} | _metrics(
-        lambda name: [_metric(j, model, name) for j in finished(jobs)]
-    )
+def _values(jobs: Sequence[Job], model: str, metric: str) -> list[Any]:
+    return [_metric(each, model, metric) for each in finished(jobs)]
+
+
+def _paired_cells(recipe: str, heads: Sequence[Job], metric: str) -> dict[str, Any]:
+    bare, refined = (_values(heads, model, metric) for model in ("bare", "model"))
+    columns = {"Backbone": bare, "Refined": refined, "Change": list(map(difference, refined, bare))}
+    return {f"{name}, {recipe} recipe": over_runs(values) for name, values in columns.items()}
 
 
 def performance(heads: Sequence[Job]) -> Table:
     """The paper's Tables 2 and 5."""
-    groups = groups_by([each for each in heads if each.ideal], Cohort="cohort_name", Recipe="head_name")
-    rows = [
-        named | {"Model": heading} | _model_cells(group, model)
-        for named, group in groups
-        for model, heading in {"bare": "Backbone", "model": "Refined", "change": "Change"}.items()
-    ]
+    rows, counts = [], []
+    for named, group in groups_by([each for each in heads if each.ideal], Cohort="cohort_name"):
+        recipes = grouped(group, lambda each: each.head_name)
+        counts += [f"{named['Cohort']}, {name}: {show(runs_cell(jobs))}" for name, jobs in recipes.items()]
+        for metric, name in METRIC_NAMES.items():
+            rows.append(named | {"Metric": name})
+            for recipe, jobs in recipes.items():
+                rows[-1] |= _paired_cells(recipe, jobs, metric)
     caption = (
-        "Mean ± SD over the runs that have a value. Sensitivity and specificity at the stored threshold."
+        "Mean ± SD over the runs that have a value; sensitivity and specificity at the stored threshold. "
+        f"Runs with a result: {'; '.join(counts)}."
     )
-    return Table("performance", "Performance", caption, rows, grouped=2)
+    return Table("performance", "Performance", caption, rows, grouped=1)
 
 
 def backbones(observations: Sequence[Job]) -> Table:
@@ -251,7 +251,8 @@ def backbones(observations: Sequence[Job]) -> Table:
         # A refined run has the head's threshold, so it comes last.
         ranked = sorted(group, key=lambda each: (not each.digest, each.bundle == REFINEMENT))
         once = [jobs[0] for jobs in grouped(ranked, lambda each: each.checkpoint).values()]
-        rows.append(named | _model_cells(once, "bare"))
+        cells = {name: over_runs(_values(once, "bare", metric)) for metric, name in METRIC_NAMES.items()}
+        rows.append(named | {"Runs": runs_cell(once)} | cells)
     caption = "Without a head, at the stored threshold. Mean ± SD over the runs that have a value."
     folded = len(distinct(observations, "backbone")) == 1 and len(heads_of(observations)) > 0
     return Table("backbones", "The backbones alone", caption, rows, grouped=1, folded=folded)
