@@ -63,6 +63,10 @@ class RunFolder:
 
     def start(self) -> None:
         provenance = self.weights.provenance
+        if isinstance(self.weights, Ensemble):
+            logger.info(
+                "Running %s:\n  %s", self.weights, "\n  ".join(sorted(map(str, self.weights.members)))
+            )
         self.writer = RunWriter(
             self.output_dir,
             self.cohort.prepared_dir,

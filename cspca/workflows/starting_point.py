@@ -6,7 +6,6 @@ from typing import Any
 from cspca.data.preparation import Preparation
 from cspca.networks import Network, RefinedNetwork
 from cspca.weights import Weights
-from cspca.workflows import ranks
 from cspca.workflows.feature_cache import FeatureCache
 from cspca.workflows.settings import flag
 
@@ -28,7 +27,5 @@ def load(network: Network, start_from: Weights | None) -> Network:
 
 def attach_backbone(network: RefinedNetwork, weights: Weights, cache: FeatureCache | None) -> RefinedNetwork:
     weights.load_into(network.backbone)
-    if cache is not None:
-        cache.room /= ranks.count()  # The ranks fill one folder.
     network.feature_cache = cache
     return network

@@ -32,7 +32,12 @@ def watch(trainer, evaluator, hard_cases=None):
         if os.environ.get("FAIL_IN") == f"rank {rank}, epoch {trainer.state.epoch}":
             raise InputError("scan.nii.gz: the disk has gone")
 
+    @trainer.on(Events.ITERATION_COMPLETED)
+    def keep_a_running_statistic():
+        evaluator.network.register_buffer("statistic", torch.tensor([rank + 5.0]), persistent=False)
+
     @trainer.on(Events.COMPLETED)
     def write():
+        seen["statistic"] = evaluator.network.statistic.item()
         seen["weights"] = weights_digest(evaluator.network.state_dict())
         torch.save(seen, Path(f"rank{rank}.pth"))

@@ -192,6 +192,15 @@ def test_no_findings_give_valid_output_which_demo_weights_mark(tmp_path, case, s
     assert segmentation.SeriesDescription == report.SeriesDescription == DEMO_MARK
 
 
+def test_an_ensemble_is_named_as_one(tmp_path, case, study):
+    ensemble = replace(REAL, extras={"ensemble": {"size": 15, "flip": True}})
+    write_dicom(case, case_dir := results(tmp_path, study), ensemble)
+    segmentation = pydicom.dcmread(case_dir / "segmentation.dcm")
+    assert (
+        segmentation.SegmentSequence[0].SegmentAlgorithmName == "cspca p2a_refine ensemble of 15 with flips"
+    )
+
+
 def test_a_series_with_no_frame_of_reference_is_refused(tmp_path, case, study, t2w):
     for each in t2w:
         del each.FrameOfReferenceUID

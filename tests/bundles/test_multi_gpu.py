@@ -102,6 +102,7 @@ def test_it_resumes_and_only_one_rank_speaks_or_writes(backbone):
 def test_ranks_augment_differently_and_end_with_the_same_weights(backbone):
     first, second = probes(backbone)
     assert first["weights"] == second["weights"]
+    assert first["statistic"] == second["statistic"] == 5
     assert first["draws"]
     assert not set(first["draws"]) & set(second["draws"])
     assert not any(name.startswith("module.") for name in backbone.state("backbone_a2"))
