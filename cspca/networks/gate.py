@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cspca.networks.layers import pointwise
+from cspca.networks.layers import pointwise, without_autocast
 
 
 class GatedBranches(nn.Module):
@@ -38,6 +38,10 @@ class GatedBranches(nn.Module):
     def _fuse(self, inputs: Tensor) -> Tensor:
         views = inputs.split(1, dim=1) if self.isolated else [inputs] * 3
         branches = [branch(view) for branch, view in zip(self.branches, views, strict=True)]
-        scores = [scorer(each.mean((2, 3, 4))) for each, scorer in zip(branches, cycle(self.scorers))]
-        shares = torch.stack(scores).softmax(0).to(branches[0].dtype)[..., None, None, None]
-        return (branches[0] * shares[0]).addcmul_(branches[1], shares[1]).addcmul_(branches[2], shares[2])
+        # Rounding a share would err the same way in every voxel, so the shares stay in float32.
+        with without_autocast(inputs):
+            means = [each.mean((2, 3, 4)).float() for each in branches]
+            scores = [scorer(mean) for mean, scorer in zip(means, cycle(self.scorers))]
+            shares = torch.stack(scores).softmax(0)[..., None, None, None]
+        fused = (branches[0] * shares[0]).addcmul_(branches[1], shares[1]).addcmul_(branches[2], shares[2])
+        return fused.to(branches[0].dtype)

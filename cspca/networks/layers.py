@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from analysis.prepared import SEQUENCES
 from cspca.networks.winograd import convolve_in_tiles, repays_tiling
 
 
@@ -45,6 +46,9 @@ def instance_norm(inputs: Tensor, weight: Tensor | None = None, bias: Tensor | N
     """Batch norm of one sample is instance norm, and has channels-last kernels in both directions."""
     if is_exporting():
         return F.instance_norm(inputs, weight=weight, bias=bias)
+    if weight is None and inputs.dtype == torch.bfloat16:
+        # Without float32 terms, the CPU kernel rounds each channel's mean and scale to 16 bits.
+        weight = torch.ones(inputs.shape[1], device=inputs.device)
     if len(inputs) == 1:
         return F.batch_norm(inputs, None, None, weight, bias, training=True)
     return torch.cat([instance_norm(sample, weight, bias) for sample in inputs.split(1)])
@@ -59,9 +63,14 @@ class ConvBlock(nn.Module):
         self.second = nn.Conv3d(out_channels, out_channels, 3, padding=1, bias=False)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        for convolution in (self.first, self.second):
-            inputs = F.leaky_relu_(instance_norm(convolve(channels_last(inputs), convolution.weight)))
-        return inputs
+        # A scan's contrast is small beside its mean, and would lose most of its digits in 16 bits.
+        with without_autocast(inputs) if self.first.in_channels <= len(SEQUENCES) else nullcontext():
+            hidden = _activated(inputs, self.first)
+        return _activated(hidden, self.second)
+
+
+def _activated(inputs: Tensor, convolution: nn.Conv3d) -> Tensor:
+    return F.leaky_relu_(instance_norm(convolve(channels_last(inputs), convolution.weight)))
 
 
 class Float32Conv(nn.Conv3d):

@@ -10,6 +10,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from analysis.errors import InputError
+from benchmarks.precision import changes
 from cspca.data.dataset import load_dataset
 from cspca.data.images import read_volume
 from cspca.data.phantom import write_phantoms
@@ -47,6 +48,13 @@ def test_the_demo_backbone_learns_and_leaves_false_positives(demo, strangers):
 def test_the_shift_check_names_what_moved_at_another_site(demo, tmp_path):
     run = demo.run("p2a_refine", "inference", dataset_dir=write_phantoms(tmp_path, 20, site="b").parent)
     assert "adc" in json.loads((run / "run.json").read_text())["shift"]["moved"]
+
+
+def test_bfloat16_stays_close_to_float32(demo, strangers, tmp_path):
+    cohort = edited_copy(strangers, tmp_path / "cohort", lambda each: each[:20])
+    found = changes(demo.folder / "bundles/p2a_refine", tmp_path, dataset_dir=cohort)
+    assert 0 < found["voxel"].max() < 0.02
+    assert found["near_threshold"][found["flag_changed"]].all()
 
 
 def test_the_gland_is_found_within_3_mm(demo, strangers):
