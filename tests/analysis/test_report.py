@@ -67,8 +67,8 @@ def reported(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("width", [1200, 400])
-def test_the_page_renders_in_chromium_without_a_network(reported, tmp_path, width):
+def rendered(reported, tmp_path, width):
+    """What Chromium shows of the page in `reported / "report"`."""
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         (pytest.fail if os.environ.get("CSPCA_REQUIRE_ALL_TESTS") else pytest.skip)("chromium is not on PATH")
     (reported / "frame.html").write_text(PAGE_FACTS.format(width=width))
@@ -91,8 +91,12 @@ def test_the_page_renders_in_chromium_without_a_network(reported, tmp_path, widt
         check=True,
         timeout=120,
     ).stdout
-    page = json.loads(unquote(re.search("<pre>(.*?)</pre>", dom)[1]))
+    return json.loads(unquote(re.search("<pre>(.*?)</pre>", dom)[1]))
 
+
+@pytest.mark.parametrize("width", [1200, 400])
+def test_the_page_renders_in_chromium_without_a_network(reported, tmp_path, width):
+    page = rendered(reported, tmp_path, width)
     assert {MARKUP, FORMULA} <= set(page["cases"])
     assert "<b>lost" in page["text"]
     assert (page["scripts"], page["overflow"]) == (0, 0)

@@ -16,8 +16,8 @@ from analysis.run import Run
 from analysis.run_writer import CaseInfo
 from analysis.summary import summarise_run
 from tests.analysis.builders import LESION, MIMIC, logit_map, make_study, refined_cohort, write_run
+from tests.analysis.test_report import MARKUP, rendered
 
-MARKUP = "<img src=x onerror=alert(1)>"
 SCENARIOS = ["ideal", *map("_".join, product(("missing", "artifact"), ("t2w", "hbv", "adc")))]
 BUNDLES = {None: "backbone_a2", "paper": "p2a_refine", "case_level": "p2a_refine"}
 PROBABILITIES = NUMBER_COLUMNS[-4:-1]
@@ -96,6 +96,7 @@ def refined(tmp_path_factory):
         scored(folder, job("case_level"), [-1, 1, 5, 5], [-1] * 4, failures=lost),
         scored(folder, job("paper", cohort="site/b"), [1, 1], [1, 1]),
         scored(folder, job("paper", scenario="missing_adc"), [1], [1], cancers=()),
+        job(None, name="train-1", kind="train", failed_studies=["s17"], run=None),
         job(None, name="train-2", kind="train", status="failed", reason=f"{folder}/w.pt: {MARKUP}", run=None),
     ]
     write_study_report(write_study(folder, jobs, MARKUP))
@@ -161,11 +162,20 @@ def test_failures_are_named_as_text_and_phantoms_labelled(refined):
     assert table(refined, "jobs-failed").loc["train-2", "Reason"] == f"w.pt: {MARKUP}"
     assert list(table(refined, "jobs-blocked")["Reason"]) == ["it needs train-2"]
     assert list(table(refined, "study-left-out").iloc[0][:3]) == ["'=lost", 2, "the T2W file is truncated"]
+    assert dict(table(refined, "study-not-trained-on")["Training jobs"]) == {"s17": 1}
     cohorts = table(refined, "study-cohorts")
     assert list(cohorts.loc["Held out, fold 1", ["Studies", "With cancer", "Without"]]) == [6, 2, 4]
     files = {str(path.relative_to(page.parent)) for path in page.parent.glob("*/*")}
     assert files == set(re.findall(r'download href="(.*?)"', html))
     assert all("not a clinical result" in (page.parent / name).read_text(encoding="utf-8") for name in files)
+
+
+def test_the_page_fits_a_phone_in_chromium(refined, tmp_path):
+    page = rendered(refined, tmp_path, 400)
+    assert f"Study: {MARKUP}" in page["text"]
+    assert f"w.pt: {MARKUP}" in page["text"]
+    assert (page["scripts"], page["overflow"]) == (0, 0)
+    assert min(page["plots"]) > 0
 
 
 def test_a_moved_study_gives_the_same_tables_without_its_volumes(refined, tmp_path, capsys):

@@ -50,6 +50,14 @@ def left_out(study: Study) -> Table:
     return Table("left-out", "Studies left out", caption, rows, folded=len(rows) > 20, grouped=1)
 
 
+def not_trained_on(study: Study) -> Table:
+    """A study of a fold that the plan never tests is in no run."""
+    counts = Counter(case_id for job in study.jobs if job.kind == "train" for case_id in job.failed_studies)
+    rows = [{"Study": case_id, "Training jobs": count} for case_id, count in counts.items()]
+    caption = "The jobs' logs give the reasons."
+    return Table("not-trained-on", "Studies left out of training", caption, rows, folded=len(rows) > 20)
+
+
 def jobs(study: Study) -> list[Table]:
     statuses = dict.fromkeys(["done", "failed", "blocked", *(job.status for job in study.jobs)])
     counts = [

@@ -38,6 +38,8 @@ class Job:
     run: str | None
     digest: dict[str, Any]
     """Empty unless this is an evaluation with a result."""
+    failed_studies: Sequence[str] = ()
+    """The ids of the studies that the job could not use."""
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -113,11 +115,11 @@ def load_study(folder: Path) -> Study:
 
 def _read(path: Path) -> tuple[str, dict[str, bool], list[Job]]:
     """The study's name, whether each analysis of its plan has heads, and its jobs."""
-    keys = [each.name for each in fields(Job) if each.name != "digest"]
+    keys = {each.name for each in fields(Job)} - {"digest"}
     try:
         content = json.loads(path.read_bytes())
         if content["format_version"] <= FORMAT_VERSION:
-            jobs = [Job(**{key: job[key] for key in keys}, digest={}) for job in content["jobs"]]
+            jobs = [Job(**{key: job[key] for key in keys & set(job)}, digest={}) for job in content["jobs"]]
             planned = content["plan"].get("analyses", {}).items()
             has_heads = {name: bool(each.get("refinement") or each.get("evidence")) for name, each in planned}
             return content["name"], has_heads, jobs

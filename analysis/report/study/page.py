@@ -115,7 +115,11 @@ def _close_ups(study: Study, close_ups: Sequence[CloseUp]) -> list[Chapter]:
 
 def _accounting(study: Study) -> Chapter:
     sections = [
-        section_of("Studies", "study", [accounting.cohorts(study), accounting.left_out(study)]),
+        section_of(
+            "Studies",
+            "study",
+            [accounting.cohorts(study), accounting.left_out(study), accounting.not_trained_on(study)],
+        ),
         section_of("Jobs", "jobs", accounting.jobs(study)),
     ]
     return Chapter("Cohorts and jobs", "What the results rest on, and what they leave out.", sections)

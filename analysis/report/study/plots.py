@@ -58,6 +58,8 @@ def gains(effects: Effects, heads: Sequence[Job], synthetic: bool) -> list[Figur
         _name_rows(axes, list(rows))
         axes.axvline(0, color="#9aa3ad", lw=1, zorder=1)
         axes.set(title=title, xlabel="Gain in specificity")
+    low, high = panels[0].get_xlim()
+    panels[0].set_xlim(min(low, -0.02), max(high, 0.02))
     _legend(panels[0], {f"{name} recipe": colour for name, colour in colours.items()})
     caption = (
         "Each dot is a head less its own backbone. Diamonds are means, and lines their 95% intervals over "

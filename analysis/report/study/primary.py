@@ -70,6 +70,7 @@ def contrast(close_up: CloseUp) -> list[Table | Figure]:
         replace(table, caption=f"{table.caption} Refined is by the {recipe} recipe.") if recipe else table,
         contrast_tables.resemblance(series),
         replace(contrast_tables.paired_tests(series), folded=True),
+        *(replace(each, folded=True) for each in detection_tables.strata(series)),
     ]
 
 
