@@ -4,6 +4,7 @@ import io
 import logging
 import math
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from itertools import cycle, islice
@@ -49,6 +50,8 @@ def tune_loader(dataset: Dataset, **loader: Any) -> DataLoader:
 def parallel(network: nn.Module, find_unused_parameters: Any) -> nn.Module:
     """For the trainer alone. Tuning and saving use `network` itself, whose names have no `module.`."""
     ranks.wait()  # Building this waits for the other ranks too, but only for minutes.
+    # A 1x1x1 kernel's strides differ only along axes of length one, and torch warns of the first alone.
+    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     # Buffers are shared before tuning. At each forward pass, ranks would have to make equally many.
     return DistributedDataParallel(
         network,

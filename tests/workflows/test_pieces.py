@@ -87,7 +87,7 @@ def test_learning_rate_schedule(power, expected):
 
 
 def kept_epoch(make_rule, history):
-    state = SimpleNamespace(metrics=None, metric_details={"scores": {}})
+    state = SimpleNamespace(epoch_length=1, metrics=None, metric_details={"scores": {}})
     rule = make_rule(SimpleNamespace(state=state, network=torch.nn.Linear(1, 1), run=lambda: None))
     for epoch, state.metrics in enumerate(history):
         rule.consider(epoch)
@@ -117,7 +117,7 @@ def test_backbone_keeps_its_best_epoch_or_else_its_last(values, epoch):
 def test_a_backbones_kept_epoch_includes_shared_layers_and_running_statistics():
     network = Backbone()
     network.first = network.again = torch.nn.BatchNorm1d(1)
-    state = SimpleNamespace(metrics={"detection": 1}, metric_details={"scores": {}})
+    state = SimpleNamespace(epoch_length=1, metrics={"detection": 1}, metric_details={"scores": {}})
     rule = BestDetection(SimpleNamespace(state=state, network=network, run=lambda: None))
     rule.consider(1)
     network.first(torch.tensor([[5.0], [7.0]]))
