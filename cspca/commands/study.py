@@ -131,9 +131,10 @@ def _complete(jobs: list[Job], store: Store, arguments: Namespace) -> dict[str, 
 
 
 def _print_faults(outcomes: dict[str, Outcome], store: Store) -> None:
-    if left_out := sorted({case for outcome in outcomes.values() for case in outcome.failed_studies}):
+    lines = {line for outcome in outcomes.values() for line in outcome.failed_studies}
+    if left_out := sorted({line.partition(":")[0] for line in lines}):
         shown = ", ".join(left_out[:5]) + ", ..." * (len(left_out) > 5)
-        logger.warning("%d studies were left out; the jobs' logs say why: %s", len(left_out), shown)
+        logger.warning("Studies left out (%d), for reasons that study.json gives: %s", len(left_out), shown)
     for name, outcome in sorted(outcomes.items(), key=lambda item: item[1].status):
         if outcome.status != "done":
             log = f"\n  Its log is {store.root / outcome.folder / LOG}" if outcome.folder else ""

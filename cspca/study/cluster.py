@@ -9,7 +9,7 @@ from typing import Any
 
 import dask
 from dask.system import CPU_COUNT
-from distributed import Client, Nanny, Scheduler, Security, SpecCluster
+from distributed import Client, Nanny, Scheduler, SchedulerPlugin, Security, SpecCluster
 from distributed.system import MEMORY_LIMIT
 
 from analysis.errors import InputError
@@ -31,6 +31,21 @@ _LOCAL_CONFIG = {
     # Jobs run outside the main thread, whose arena alone would keep freed memory for reuse.
     "distributed.nanny.pre-spawn-environ.MALLOC_ARENA_MAX": 1,
 }
+
+
+class KeepBalancing(SchedulerPlugin):
+    """Dask calls a worker idle while the others have much more to do, and looks again only when its own
+    task ends. Until then, which can be a day, nothing that waits there is moved to a free worker."""
+
+    name = "cspca-keep-balancing"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+
+    def transition(self, *_: Any, **__: Any) -> None:
+        for worker in self.scheduler.workers.values():
+            self.scheduler.check_idle_saturated(worker)
 
 
 @contextmanager

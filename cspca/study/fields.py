@@ -15,6 +15,7 @@ from cspca.data.tables import read_text
 
 MAX_BYTES = 2**20
 _NAME = re.compile(r"[A-Za-z0-9][\w-]{0,39}", re.ASCII)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 Item = TypeVar("Item")
 
@@ -89,7 +90,7 @@ class Field:
         return self.value
 
     def text(self) -> str:
-        if not isinstance(self.value, str) or not self.value.strip() or not self.value.isprintable():
+        if not isinstance(self.value, str) or not self.value.strip() or _CONTROL.search(self.value):
             raise self.must_be("a line of text in quotes")
         return self.value
 

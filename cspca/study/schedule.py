@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from distributed import Client, Future, KilledWorker, as_completed
 
-from cspca.study.cluster import job_resources
+from cspca.study.cluster import KeepBalancing, job_resources
 from cspca.study.errors import JobFailedError
 from cspca.study.jobs import Job
 from cspca.study.store import Outcome
@@ -16,14 +16,16 @@ def run_jobs(
     client: Client, jobs: list[Job], finished: dict[str, Outcome], call: Call
 ) -> Iterator[tuple[Job, Outcome, int]]:
     """Run those that are not `finished`, earlier ones first. Yields each as it ends, and the workers."""
+    client.register_plugin(KeepBalancing())
     resources = job_resources(client)
-    results: dict[str | None, Outcome | Future | None] = {None: None, **finished}
+    results: dict[str | None, Outcome | Future | None] = {None: None}
+    results.update(finished.items())
     futures: dict[str, Future] = {}
     submitted: dict[str, Job] = {}
     for number, job in enumerate(jobs):
         if job.name not in finished:
-            # Dask times tasks by the words before the token, and balances its workers by those times.
-            key = f"{job.kind}_{job.bundle}-{call.token}-{number}"
+            # One prefix for all, so that Dask balances by count: it takes an untimed kind for half a second.
+            key = f"cspca-{call.token}{number:05}"
             submitted[key] = job
             results[job.name] = futures[key] = client.submit(
                 run_job,

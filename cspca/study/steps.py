@@ -107,10 +107,8 @@ def _failed_studies(path: Path) -> list[str]:
 
 
 def _a_few(failures: dict[str, str], total: int) -> list[str]:
-    """The ids of the studies that failed, unless that is most of them."""
-    for case_id, reason in failures.items():
-        print(f"Left out {case_id}: {reason}")
-    if 2 * len(failures) > total:
-        case_id, reason = next(iter(failures.items()))
-        raise InputError(f"{len(failures)} of {total} studies failed, such as {case_id}: {reason}")
-    return list(failures)
+    """A line for each study that failed, unless that is most of them."""
+    lines = [f"{case_id}: {reason}" for case_id, reason in failures.items()]
+    if 2 * len(lines) > total:
+        raise InputError(f"{len(lines)} of {total} studies failed, such as {lines[0]}")
+    return lines

@@ -24,6 +24,7 @@ class Outcome:
     seconds: float = 0
     finished: str = ""
     failed_studies: list[str] = field(default_factory=list)
+    """Each as "case id: reason"."""
     weights_digest: str = ""
 
 

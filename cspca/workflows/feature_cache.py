@@ -32,7 +32,7 @@ class FeatureCache:
         for folder in (self.root, self.locks):
             folder.mkdir(parents=True, exist_ok=True)
         self.prefix = backbone_sha256[:16]
-        self.room = budget_gb * 1e9
+        self.budget = budget_gb * 1e9
         self.next_try = -float("inf")
         # Held for as long as this object lives. The system frees it if the process dies.
         claim = FileLock(self.locks / f"{self.prefix}-{uuid.uuid4().hex}.claim", thread_local=False)
@@ -64,7 +64,7 @@ class FeatureCache:
 
     def _store(self, path: Path, tensors: list[Tensor]) -> None:
         size = sum(tensor.nbytes for tensor in tensors) + 4096
-        if size > self.room or time.monotonic() < self.next_try:
+        if size > self.budget or time.monotonic() < self.next_try:
             return
         with self._folder_lock():
             if self._make_room(size):
@@ -77,7 +77,7 @@ class FeatureCache:
         self.root.mkdir(exist_ok=True)
         entries = {each.name: each.stat() for each in os.scandir(self.root) if each.name.endswith(".pth")}
         used = sum(stat.st_size for stat in entries.values())
-        left = min(self.room, (used + shutil.disk_usage(self.root).free) / 2) - used
+        left = min(self.budget, (used + shutil.disk_usage(self.root).free) / 2) - used
         if left < size:
             claimed = (self.prefix, *self._claimed())
             for name in sorted(entries, key=lambda name: entries[name].st_mtime):
