@@ -19,17 +19,29 @@ logger = logging.getLogger(__name__)
 
 @torch.no_grad()
 def find_hard_cases(
-    dataset: Dataset, network: RefinedNetwork, inferer: Inferer, above: float, min_volume_mm3: float
+    dataset: Dataset,
+    network: RefinedNetwork,
+    inferer: Inferer,
+    above: float,
+    min_volume_mm3: float,
+    with_cancers: bool = False,
 ) -> list[int]:
-    """The indices of the studies where the bare backbone has a false positive `above` a probability."""
+    """The indices of the studies where the bare backbone has a false positive `above` a probability.
+
+    `with_cancers` adds every study with a cancer, whatever the backbone makes of it.
+    """
     threshold = special.logit(number_between("false_positive_above", above, 0, 1))
     hard = []
     for index in tqdm(range(len(dataset)), desc="Finding false positives", unit="study"):
+        if with_cancers and dataset.data[index]["prepared"].label:
+            hard.append(index)
+            continue
         item = dataset[index]
         logits = inferer(item["image"][None].to(network.provenance.device), network.bare_logits)
         values = log_odds(logits)[0, 0].cpu().masked_fill(item["label"][0] == PADDING, -torch.inf)
         min_size = min_voxels(item["study"].grid.voxel_mm3, min_volume_mm3)
         if has_false_positive(values.numpy(), item["label"][0].numpy() > 0, threshold, min_size):
             hard.append(index)
-    logger.info("%d of %d training studies have a false positive above %g.", len(hard), len(dataset), above)
+    kind = "views have a cancer or" if with_cancers else "studies have"
+    logger.info("%d of %d training %s a false positive above %g.", len(hard), len(dataset), kind, above)
     return hard

@@ -1,8 +1,16 @@
-"""The training objectives. Both leave padding out."""
+"""The training objectives. All leave padding out."""
 
+import math
+from collections.abc import Sequence
+
+import torch
 from monai.losses import DiceLoss, FocalLoss
+from scipy import ndimage
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from analysis.decision import min_voxels
+from analysis.regions import lesions
 from cspca.workflows.inferer import log_odds
 from cspca.workflows.transforms import PADDING
 
@@ -11,6 +19,11 @@ def _scanned_voxels(logits: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
     """The whole batch's log-odds and truth as one flat sample."""
     scanned = label != PADDING
     return log_odds(logits)[scanned][None, None], label[scanned][None, None].float()
+
+
+def _residual_penalty(logits: Tensor, label: Tensor) -> Tensor:
+    refined, bare = logits.chunk(2, dim=1)
+    return (refined - bare).square().mean(1, keepdim=True)[label != PADDING].mean()
 
 
 class BackboneLoss(nn.Module):
@@ -35,6 +48,60 @@ class RefinementLoss(nn.Module):
         self.residual_weight = residual_weight
 
     def forward(self, logits: Tensor, label: Tensor) -> Tensor:
-        refined, bare = logits.chunk(2, dim=1)
-        penalty = (refined - bare).square().mean(1, keepdim=True)[label != PADDING].mean()
-        return self.focal(*_scanned_voxels(refined, label)) + self.residual_weight * penalty
+        focal = self.focal(*_scanned_voxels(logits[:, :2], label))
+        return focal + self.residual_weight * _residual_penalty(logits, label)
+
+
+class CaseLevelLoss(nn.Module):
+    """Lifts every lesion above `margin` in log-odds, and sinks the strongest other region below 0.
+
+    Takes the refined logits followed by the bare ones. Voxels within `rim_mm` of a lesion are no false
+    positive, since the overspill of a hit flags no healthy man; a Dice term shapes the outline there.
+    """
+
+    def __init__(
+        self,
+        spacing_mm: Sequence[float],
+        min_volume_mm3: float,
+        margin: float,
+        softness: float,
+        rim_mm: float,
+        dice_weight: float,
+        residual_weight: float,
+    ) -> None:
+        super().__init__()
+        self.min_size = min_voxels(math.prod(spacing_mm), min_volume_mm3)
+        self.rim_box = [2 * math.ceil(rim_mm / mm) + 1 for mm in spacing_mm]
+        self.margin = margin
+        self.softness = softness
+        self.dice = DiceLoss(sigmoid=True)
+        self.dice_weight = dice_weight
+        self.residual_weight = residual_weight
+
+    def forward(self, logits: Tensor, label: Tensor) -> Tensor:
+        fields = [self._of_field(*each) for each in zip(log_odds(logits)[:, 0], label[:, 0], strict=True)]
+        return torch.stack(fields).mean() + self.residual_weight * _residual_penalty(logits, label)
+
+    def _of_field(self, values: Tensor, label: Tensor) -> Tensor:
+        truth = label.cpu().numpy()
+        lesion, scanned = truth > 0, truth != PADDING
+        near = ndimage.maximum_filter(lesion, self.rim_box) & scanned if lesion.any() else lesion
+        loss = values.new_zeros(())
+        if (elsewhere := scanned & ~near).any():
+            # The mean of as many voxels as make a detection is never below the score that they would give.
+            loss = loss + self._hinge(_mean_of_highest(values[elsewhere], self.min_size))
+        if found := lesions(lesion):
+            scores = [_mean_of_highest(each.values(values), max(1, each.size // 2)) for each in found]
+            loss = loss + self._hinge(self.margin - torch.stack(scores)).mean()
+            loss = loss + self.dice_weight * self.dice(
+                values[near][None, None], label[near][None, None].float()
+            )
+        return loss
+
+    def _hinge(self, excess: Tensor) -> Tensor:
+        """max(0, excess), rounded over about `softness` so that cases near the margin count too."""
+        return F.softplus(excess, beta=1 / self.softness)
+
+
+def _mean_of_highest(values: Tensor, count: int) -> Tensor:
+    return values.topk(min(count, len(values))).values.mean()

@@ -1,0 +1,51 @@
+"""Fixed variants of each study, which give a head mistakes that its backbone was never trained out of."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from monai.transforms import Transform
+from torch import Tensor
+
+from analysis.prepared import SEQUENCES
+from cspca.workflows.settings import whole_number
+from cspca.workflows.transforms import Item
+
+
+def with_views(items: Sequence[Item], count: int) -> list[Item]:
+    views = range(whole_number("recipes#NAME#views", count, at_least=1))
+    return [{**item, "view": view} for item in items for view in views]
+
+
+class Viewd(Transform):
+    """View 0 is the study itself. Odd views are mirrored, and those from 2 on are degraded.
+
+    A view depends on the case and its number alone, so the feature cache holds it from one epoch to the next.
+    Both strengths are upper limits, in standard deviations of the sequence.
+    """
+
+    def __init__(self, shine_through: float, noise: float) -> None:
+        self.shine_through = shine_through
+        self.noise = noise
+
+    def __call__(self, item: Item) -> Item:
+        view, image, label = item["view"], item["image"], item["label"]
+        if view >= 2:
+            rng = np.random.default_rng([view, *item["prepared"].case.case_id.encode()])
+            image = self._degraded(image, item["study"].inside, rng)
+        if view % 2:
+            image, label = image.flip(-1), label.flip(-1)
+        return {**item, "image": image, "label": label}
+
+    def _degraded(self, image: Tensor, inside: np.ndarray, rng: np.random.Generator) -> Tensor:
+        """As at a lower b-value on a noisier scanner. Padding and missing sequences stay 0."""
+        degraded = image.numpy().copy()
+        signal = degraded[:, inside]
+        t2w, hbv = (signal[SEQUENCES.index(name)] for name in ("t2w", "hbv"))
+        if hbv.any():
+            hbv += rng.uniform(0, self.shine_through) * t2w
+            hbv /= hbv.std() or 1
+        for sequence in signal:
+            sequence += rng.normal(0, rng.uniform(0, self.noise) * sequence.std(), sequence.shape)
+        degraded[:, inside] = signal
+        return torch.from_numpy(degraded)
