@@ -20,7 +20,7 @@ from cspca.handoff.archive import PROVENANCE, TENSORS, weights_member, write_arc
 from cspca.handoff.bundle import head_tensors, is_head
 from cspca.weights import BackboneWithin, Weights
 
-_CONFIGS = ("train", "inference", "evaluate", "metadata", "multi_gpu_train")
+_CONFIGS = ("train", "train_case_level", "inference", "evaluate", "metadata", "multi_gpu_train")
 _BUNDLE_FILES = (
     "LICENSE",
     "docs/README.md",

@@ -67,7 +67,7 @@ def find_hard_cases(dataset: Dataset, **search: Any) -> list[int]:
             Dataset([dataset.data[i] for i in share], dataset.transform), **search
         )
     hard = sorted(index for part in ranks.gather([share[each] for each in found]) for index in part)
-    logger.info("%d of %d training studies have a false positive to learn from.", len(hard), len(dataset))
+    logger.info("%d of %d training examples are hard cases.", len(hard), len(dataset))
     return hard
 
 
