@@ -5,8 +5,7 @@ from typing import Any
 
 from analysis.run import Run
 from cspca.handoff.bundle import find_bundle
-from cspca.handoff.calibrate import calibrate
-from cspca.weights import Weights
+from cspca.handoff.calibrate import calibrate, weights_of
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,12 +18,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    weights = Weights(find_bundle(arguments.bundle))
+    local = Run.load(arguments.folder)
+    weights = weights_of(local, find_bundle(arguments.bundle))
     before = weights.provenance
-    calibration = calibrate(Run.load(arguments.folder), weights, arguments.sensitivity, arguments.confidence)
+    calibration = calibrate(local, weights, arguments.sensitivity, arguments.confidence)
     if before.demo:
         print("These are demo weights, trained on phantoms. Nothing here is a clinical result.")
-    print(f"Threshold {before.threshold:.6g} -> {calibration['threshold']}, stored in {weights.path}.")
+    stored_in = weights.calibration_path
+    print(f"Threshold {before.threshold:.6g} -> {calibration['threshold']}, stored in {stored_in}.")
     print(*_described(calibration), sep="\n")
     return 0
 

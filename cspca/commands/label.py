@@ -41,6 +41,8 @@ def run(arguments: Namespace) -> int:
     conf = {"models": ",".join(bundle.name for bundle in bundles), "zoo_source": "local", "sam2": "false"}
     os.environ |= {
         "PYTHONPATH": str(arguments.app.resolve()),  # Background training fails without one.
+        # With several GPUs, MONAI Label starts `torchrun` by name.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
         "MONAI_LABEL_APP_DIR": str(arguments.app.resolve()),
         "MONAI_LABEL_STUDIES": str(arguments.studies.resolve()),
         "MONAI_LABEL_SERVER_PORT": str(arguments.port),

@@ -12,6 +12,7 @@ from scipy import special
 from analysis.errors import InputError
 from analysis.report.series import Options, load_series
 from analysis.run import Run
+from cspca.cli import main
 from cspca.ensemble import weights_files
 from cspca.handoff.calibrate import calibrate, weights_of
 from cspca.provenance import weights_digest
@@ -180,7 +181,10 @@ def test_a_threshold_belongs_to_exactly_what_was_calibrated(site, pair, cohort, 
     run = evaluate(weights_file=files, threshold=0.5)
     with refused("made by other weights"):
         calibrate(run, Weights(bundle), 0.5, 0.5)
-    shared = calibrate(run, weights_of(run, bundle), 0.5, 0.5)["threshold"]
+    flags = ["--bundle", str(bundle), "--sensitivity", "0.5", "--confidence", "0.5"]
+    assert main(["calibrate", str(run.folder), *flags]) == 0
+    assert "records/ensemble-" in capsys.readouterr().out
+    shared = weights_of(run, bundle).provenance.threshold
     assert shared != own
     assert evaluate(weights_file=files[::-1]).threshold == shared
     assert "Results are optimistic" in capsys.readouterr().out
