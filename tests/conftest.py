@@ -16,3 +16,11 @@ def real_data():
         stop = pytest.fail if os.environ.get("CSPCA_REQUIRE_ALL_TESTS") else pytest.skip
         stop("CSPCA_TEST_DATA does not name the folder of real test data")
     return Path(folder).resolve()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Workers take whole files, so a fixture is built once. The demo trains for minutes, so it goes first."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("demo" if "demo" in item.fixturenames else item.path.stem))
+    items.sort(key=lambda item: "demo" not in item.fixturenames)
