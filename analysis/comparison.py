@@ -87,11 +87,11 @@ def _gain(
 ) -> Estimate | None:
     if min(len(set(patients[labels == label])) for label in (0, 1)) < FEWEST_PATIENTS:
         return None
-    before, after = (_matched_specificity(each, labels, target) for each in models)
+    before, after = (matched_specificity(each, labels, target) for each in models)
     return bootstrap(lambda weights: after(weights) - before(weights), patients, resamples=resamples)[0]
 
 
-def _matched_specificity(seeds: np.ndarray, labels: np.ndarray, target: float) -> Statistic:
+def matched_specificity(seeds: np.ndarray, labels: np.ndarray, target: float) -> Statistic:
     """Specificity at the target sensitivity, averaged over the rows of `seeds`, as a bootstrap statistic."""
     rankings = []
     for scores in seeds:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from analysis import metrics
 from analysis.bootstrap import FEWEST_PATIENTS, Estimate, Statistic, bootstrap
-from analysis.comparison import _matched_specificity
+from analysis.comparison import matched_specificity
 from analysis.significance import discordant_patients, mcnemar
 
 
@@ -106,7 +106,7 @@ def _changes(seeds: list[PairedRun], target: float) -> Statistic:
     """The changes in sensitivity, specificity and matched specificity, for runs on the same cases."""
     labels = seeds[0].labels
     before, after = (
-        _matched_specificity(np.array([run.scores[model] for run in seeds]), labels, target)
+        matched_specificity(np.array([run.scores[model] for run in seeds]), labels, target)
         for model in (0, 1)
     )
     flags = np.mean([run.stored for run in seeds], axis=0)

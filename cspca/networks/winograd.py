@@ -14,7 +14,7 @@ from torch import Tensor
 # Small points and their reciprocals keep the largest rounding error below 1e-4 of the output's spread.
 _POINTS = (0, 1, -1, 2, -2, 1 / 2, -1 / 2, 4 / 3, -3 / 4)
 _MAX_TILE = len(_POINTS) - 1
-_SAME_SIZE = {"padding": (1, 1), "stride": (1, 1), "dilation": (1, 1), "groups": 1}
+_SAME_SIZE: dict[str, Any] = {"padding": (1, 1), "stride": (1, 1), "dilation": (1, 1), "groups": 1}
 
 
 class _Tile(NamedTuple):
