@@ -2,7 +2,7 @@
 
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import nibabel as nib
 import numpy as np
@@ -11,7 +11,7 @@ from nibabel.volumeutils import apply_read_scaling
 
 from analysis.files import written_whole
 
-GZIP_ERRORS = (OSError, EOFError, zlib.error, igzip_lib.IsalError)
+GZIP_ERRORS = (OSError, EOFError, zlib.error, cast(type[Exception], igzip_lib.IsalError))
 """What a damaged file raises. nibabel reads the header with zlib."""
 _BYTES_AT_ONCE = 2**20
 
@@ -24,7 +24,7 @@ def read_voxels(path: Path, image: nib.Nifti1Image) -> np.ndarray:
         stream.seek(proxy.offset)
         # In pieces, because gzip reads into a buffer by way of a copy.
         pieces = np.array_split(voxels.ravel().view(np.uint8), 1 + voxels.nbytes // _BYTES_AT_ONCE)
-        if (length := sum(map(stream.readinto, pieces))) != voxels.nbytes:
+        if (length := sum(stream.readinto(piece.data) for piece in pieces)) != voxels.nbytes:
             raise EOFError(f"expected {voxels.nbytes} bytes of voxels, got {length}")
         stream.read(1)  # gzip tests its checksum only at the end of the file.
     return apply_read_scaling(voxels, proxy.slope, proxy.inter)

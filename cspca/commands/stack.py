@@ -1,5 +1,6 @@
 """`cspca stack`: a folder of studies that MONAI Label can serve."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,6 +20,8 @@ from cspca.data.sources import Source
 from cspca.data.stacks import write_stack
 
 _MASK_FOLDERS = {"gland": "glands", "lesion": "labels/final"}
+_MAX_WORKERS = 4
+"""Each holds about 0.7 GB on a 1024 x 1024 grid."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,7 +34,7 @@ def run(arguments: Namespace) -> int:
     if out.exists() and any(out.iterdir()):
         raise InputError(f"{out}: is not empty, and may hold labels drawn by hand; choose another --out")
     stacked = []
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_WORKERS)) as pool:
         jobs = [pool.submit(_stack, case, out) for case in cases]
         for case, job in zip(cases, tqdm(jobs, desc="Stacking", unit="study"), strict=True):
             try:
@@ -56,6 +59,6 @@ def _stack(case: Case, out: Path) -> Case:
     paths = dict.fromkeys(["t2w", *volumes], out / name)
     for kind, mask in drawn.items():
         paths[kind] = out / _MASK_FOLDERS[kind] / name
-        array = np.zeros(t2w.grid.shape) if mask is None else resampled(mask, t2w.grid, nearest=True)
+        array = np.zeros(t2w.grid.shape, bool) if mask is None else resampled(mask, t2w.grid, nearest=True)
         t2w.grid.write_nifti(paths[kind], (array > 0).astype(np.uint8))
     return replace(case, **{kind: Source(path) for kind, path in paths.items()})  # type: ignore[arg-type]

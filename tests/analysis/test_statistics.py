@@ -143,6 +143,21 @@ def test_mcnemar_is_exact_for_few_pairs_and_counts_a_patient_once():
     assert significance.discordant_patients([1, 1, 1, 0, 0], [0, 0, 0, 1, 1], list("aabbc")) == (1, 1)
 
 
+def test_the_effect_size_and_its_interval_equal_those_from_ranking_each_resample():
+    differences = np.random.default_rng(0).integers(-3, 6, 7)
+
+    def ranked(weights):
+        drawn = np.repeat(differences, weights * (differences != 0))
+        return np.average(np.sign(drawn), weights=stats.rankdata(abs(drawn))) if drawn.size else np.nan
+
+    def every_resample(weights):
+        kinds, places = np.unique(weights, axis=1, return_inverse=True)
+        return np.array([ranked(each) for each in kinds.T])[places]
+
+    (expected,) = bootstrap(every_resample, np.arange(7))
+    assert vars(significance.paired_effect_size(differences)) == pytest.approx(vars(expected))
+
+
 def test_effect_sizes_match_hand_calculations():
     # Ranks 1.5, 1.5, 3 and 4, once the zero is dropped.
     assert significance.paired_effect_size([1, -1, 0, 2, 3]).value == pytest.approx((8.5 - 1.5) / 10)

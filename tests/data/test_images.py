@@ -135,6 +135,31 @@ def test_a_changed_byte_in_a_compressed_file_is_refused(tmp_path, suffix):
         read_image(path)
 
 
+@pytest.mark.parametrize("suffix", [".nii.gz", ".mha"])
+def test_a_file_that_is_inflated_in_many_pieces_is_read_whole(tmp_path, suffix):
+    values = np.random.default_rng(0).integers(999, size=(9, 301, 303), dtype=np.uint16)
+    values[3:7] = 0
+    sitk.WriteImage(sitk.GetImageFromArray(values), path := tmp_path / f"a{suffix}", True)
+    np.testing.assert_array_equal(sitk.GetArrayFromImage(read_image(path)), values)
+
+
+@pytest.mark.parametrize("slices", [b"9", b"11"])
+def test_compressed_voxels_must_match_the_size_in_the_header(tmp_path, slices):
+    sitk.WriteImage(GRID.image(VALUES), path := tmp_path / "a.mha", True)
+    path.write_bytes(path.read_bytes().replace(b"DimSize = 20 24 10", b"DimSize = 20 24 " + slices))
+    with pytest.raises(InputError, match="do not match the size in its header"):
+        read_image(path)
+
+
+@pytest.mark.parametrize("suffix", [".nii", ".nii.gz"])
+def test_itk_reads_what_was_written_and_the_bytes_repeat(tmp_path, suffix):
+    first, second = tmp_path / f"a{suffix}", tmp_path / f"b{suffix}"
+    GRID.write_nifti(first, VALUES)
+    GRID.write_nifti(second, VALUES)
+    assert_is_the_image(sitk.ReadImage(first))
+    assert first.read_bytes() == second.read_bytes()
+
+
 def huge_nifti():
     header = nib.Nifti1Header()
     header.set_data_shape((2000, 2000, 2000))
