@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -62,8 +63,7 @@ def job_resources(client: Client) -> dict[str, int] | None:
 
 def worker_options(gpus: Sequence[str], cores: int, memory: float, asked: int | None) -> list[dict[str, Any]]:
     """A worker for each GPU; or, without any, for each core that has the memory for a job."""
-    fit = len(gpus) or max(1, min(cores, int(memory // _BYTES_FOR_A_JOB)))
-    count = min(asked or fit, len(gpus) or asked or fit)
+    count = len(gpus[:asked]) or asked or max(1, min(cores, int(memory // _BYTES_FOR_A_JOB)))
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(max(1, cores // count)))
     if not gpus:
         return [{"env": threads} for _ in range(count)]
@@ -104,10 +104,16 @@ def local_cluster(options: list[dict[str, Any]]) -> Iterator[Client]:
 def _local(workers: int | None, jobs: int) -> Iterator[Client]:
     gpus = visible_gpus()
     options = worker_options(gpus, CPU_COUNT, MEMORY_LIMIT, workers)[:jobs]
-    logger.info("Starting %d local workers on the %s.", len(options), "GPUs" if gpus else "CPU")
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # Jobs report their own faults.
+    logger.info("Starting a local cluster. Workers: %d, on the %s.", len(options), "GPUs" if gpus else "CPU")
+    for name in ("distributed", "distributed.client"):  # Jobs report their own faults.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     with local_cluster(options) as client:
+        client.run(_leave_ctrl_c_to_the_command)
         yield client
+
+
+def _leave_ctrl_c_to_the_command() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 @contextmanager

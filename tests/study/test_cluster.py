@@ -9,7 +9,9 @@ import torch
 from dask_jobqueue.slurm import SLURMJob
 from distributed import Client, Event
 
+from analysis.errors import InputError
 from cspca.study.cluster import KeepBalancing, job_resources, local_cluster, visible_gpus, worker_options
+from cspca.study.worker import _refuse_to_kill_another_worker
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "study.md").read_text(encoding="utf-8")
 
@@ -87,6 +89,17 @@ def test_a_job_that_waits_behind_another_moves_to_a_worker_that_becomes_free():
         first = client.submit(meet, "first", "second", prepared, priority=1)
         second = client.submit(meet, "second", "first", prepared)
         assert client.gather([long, first, second]) == [True] * 3
+
+
+def test_a_job_fails_after_three_deaths_unless_it_makes_progress(tmp_path):
+    for _ in range(3):
+        _refuse_to_kill_another_worker(tmp_path, "call")
+    with pytest.raises(InputError, match="died 3 times"):
+        _refuse_to_kill_another_worker(tmp_path, "call")
+    _refuse_to_kill_another_worker(tmp_path, "next call")
+    (tmp_path / "training").mkdir()
+    (tmp_path / "training" / "checkpoint-0.pth").touch()
+    _refuse_to_kill_another_worker(tmp_path, "call")
 
 
 def test_the_slurm_recipe_asks_for_one_job_on_each_gpu():
