@@ -68,18 +68,21 @@ def _times_drawn(rng: np.random.Generator, patients: int, resamples: int) -> np.
     return np.bincount(cells.ravel(), minlength=cells.size).astype(np.int32).reshape(cells.shape)
 
 
+def _batch_widths(resamples: int, rows: int) -> list[int]:
+    step = max(1, _WEIGHTS_AT_ONCE // rows)
+    return [min(step, resamples - start) for start in range(0, resamples, step)]
+
+
 def bootstrap(
     statistic: Statistic, patients: ArrayLike, *, resamples: int = RESAMPLES, seed: int = 0
 ) -> list[Estimate]:
     """An estimate for each value that `statistic` returns. `patients` names each case's patient."""
     numbers, count = _patient_numbers(patients)
     rng = np.random.default_rng(seed)
-    step = max(1, _WEIGHTS_AT_ONCE // len(numbers))
     batches = []
     with np.errstate(invalid="ignore", divide="ignore"):
         observed = np.ravel(statistic(np.ones((len(numbers), 1), dtype=np.int32)))
-        for start in range(0, resamples, step):
-            width = min(step, resamples - start)
+        for width in _batch_widths(resamples, len(numbers)):
             batches.append(np.reshape(statistic(_times_drawn(rng, count, width)[numbers]), (-1, width)))
     return [Estimate.of(*each) for each in zip(observed, np.hstack(batches), strict=True)]
 
@@ -95,7 +98,8 @@ def bootstrap_mean(
     # Patients with the same total and count are interchangeable, and decisions give only a few such kinds.
     totals = np.column_stack([np.bincount(numbers, values), np.bincount(numbers)])
     kinds, frequency = np.unique(totals, axis=0, return_counts=True)
-    sums = np.random.default_rng(seed).multinomial(count, frequency / count, size=resamples) @ kinds
+    rng, widths = np.random.default_rng(seed), _batch_widths(resamples, len(kinds))
+    sums = np.vstack([rng.multinomial(count, frequency / count, size=width) @ kinds for width in widths])
     return Estimate.of(values.mean(), sums[:, 0] / sums[:, 1])
 
 
