@@ -5,6 +5,8 @@ python -m benchmarks.preparation [--repeats 3]
 """
 
 import argparse
+import contextlib
+import io
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -58,7 +60,8 @@ def read(case: Case) -> dict[str, sitk.Image]:
 
 
 def by_picai_prep(case: Case, interpolator: int) -> None:
-    from picai_prep.preprocessing import PreprocessingSettings, Sample  # Only in its own process.
+    with contextlib.redirect_stdout(io.StringIO()):  # It prints a banner. Only its own process imports it.
+        from picai_prep.preprocessing import PreprocessingSettings, Sample
 
     images = read(case)
     settings = PreprocessingSettings(
