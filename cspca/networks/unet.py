@@ -1,7 +1,6 @@
 """MONAI's UNet, laid out as the PI-CAI baseline."""
 
 import torch
-from monai.networks.nets import UNet
 from torch import Tensor, nn
 
 from cspca.networks.base import Backbone, Features
@@ -18,6 +17,8 @@ class MonaiUNet(Backbone):
     feature_channels = WIDTHS[:3]
 
     def __init__(self) -> None:
+        from monai.networks.nets import UNet  # Seconds to import, which commands that only move weights save.
+
         super().__init__()
         self.unet = UNet(3, 3, 2, WIDTHS, STRIDES)  # type: ignore[arg-type]  # It takes strides per axis too.
 
