@@ -64,6 +64,7 @@ class CaseLevelLoss(nn.Module):
         spacing_mm: Sequence[float],
         min_volume_mm3: float,
         margin: float,
+        lesion_weight: float,
         softness: float,
         rim_mm: float,
         dice_weight: float,
@@ -73,6 +74,7 @@ class CaseLevelLoss(nn.Module):
         self.min_size = min_voxels(math.prod(spacing_mm), min_volume_mm3)
         self.rim_box = [2 * math.ceil(rim_mm / mm) + 1 for mm in spacing_mm]
         self.margin = margin
+        self.lesion_weight = lesion_weight
         self.softness = softness
         self.dice = DiceLoss(sigmoid=True)
         self.dice_weight = dice_weight
@@ -92,7 +94,7 @@ class CaseLevelLoss(nn.Module):
             loss = loss + self._hinge(_mean_of_highest(values[elsewhere], self.min_size))
         if found := lesions(lesion):
             scores = [_mean_of_highest(each.values(values), max(1, each.size // 2)) for each in found]
-            loss = loss + self._hinge(self.margin - torch.stack(scores)).mean()
+            loss = loss + self.lesion_weight * self._hinge(self.margin - torch.stack(scores)).mean()
             loss = loss + self.dice_weight * self.dice(
                 values[near][None, None], label[near][None, None].float()
             )

@@ -14,7 +14,8 @@ from cspca.workflows.views import Viewd, with_views
 
 def loss_of(refined, label, bare=None, **changed):
     """Voxels of 2 x 1 x 1 mm, so that a detection takes two of them."""
-    settings = {"margin": 10, "softness": 3, "rim_mm": 1, "dice_weight": 0, "residual_weight": 0} | changed
+    weights = {"lesion_weight": 1, "dice_weight": 0, "residual_weight": 0}
+    settings = {"margin": 10, "softness": 3, "rim_mm": 1} | weights | changed
     zero = torch.zeros_like(refined)
     logits = torch.stack([zero, refined, zero, refined.detach() if bare is None else bare], dim=1)
     return CaseLevelLoss((2, 1, 1), 4, **settings)(logits, label[:, None])
@@ -35,8 +36,8 @@ def test_a_healthy_study_is_scored_by_its_strongest_voxels_outside_the_padding()
 
 def test_each_lesion_counts_and_its_rim_is_no_false_positive():
     values = row(8.0, 6, 1, 0, 30, -2, -4, 30, 12).requires_grad_()
-    loss = loss_of(values, row(1, 1, 1, 1, 0, 0, 0, 0, 1))
-    assert loss.item() == pytest.approx(hinge(-3) + (hinge(10 - 7) + hinge(10 - 12)) / 2)
+    loss = loss_of(values, row(1, 1, 1, 1, 0, 0, 0, 0, 1), lesion_weight=4)
+    assert loss.item() == pytest.approx(hinge(-3) + 4 * (hinge(10 - 7) + hinge(10 - 12)) / 2)
     loss.backward()
     assert values.grad.sign().flatten().tolist() == [-1, -1, 0, 0, 0, 1, 1, 0, -1]
 
