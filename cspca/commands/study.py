@@ -47,7 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     _check_options(arguments)
     store = Store((arguments.out or Path()).expanduser().resolve())
-    memo = FileMemo(store.cache / "files_hashed.json")
+    memo = store.memo()
     plan = _with_data(read_plan(arguments.plan), arguments, store.root, memo)
     jobs = plan_jobs(plan, arguments.bundles.expanduser())
     if arguments.dry_run:
@@ -82,7 +82,7 @@ def _check_options(arguments: Namespace) -> None:
     if not 0 <= arguments.feature_cache_gb < math.inf:
         raise InputError(f"--feature_cache_gb must be 0 or more, not {arguments.feature_cache_gb}")
     if not arguments.dry_run and not all(map(find_spec, ("distributed", "cryptography"))):
-        raise InputError('a study needs Dask: pip install "cspca[study]" (in a checkout: -e ".[study]")')
+        raise InputError('a study needs Dask: run pip install ".[study]" in the checkout')
 
 
 def _with_data(plan: Plan, arguments: Namespace, out: Path, memo: FileMemo) -> Plan:
@@ -112,6 +112,9 @@ def _cohort(path: str) -> Cohort:
 
 def _complete(jobs: list[Job], store: Store, arguments: Namespace) -> dict[str, Outcome]:
     outcomes = store.finished_jobs(jobs)
+    store.unlink_weights()
+    for job in jobs:
+        store.link_weights(job, outcomes.get(job.name))
     print(f"{len(outcomes)} of {len(jobs)} jobs are already done.", flush=True)
     if len(outcomes) == len(jobs):
         return outcomes
@@ -126,6 +129,7 @@ def _complete(jobs: list[Job], store: Store, arguments: Namespace) -> dict[str, 
     with connected(arguments.scheduler, arguments.workers, len(jobs) - len(outcomes)) as client:
         for job, outcome, workers in run_jobs(client, jobs, dict(outcomes), call):
             outcomes[job.name] = outcome
+            store.link_weights(job, outcome)
             print(progress_line(job, jobs, outcomes, workers), flush=True)
     return outcomes
 

@@ -11,10 +11,17 @@ from cspca.study.store import Outcome
 def progress_line(job: Job, jobs: list[Job], outcomes: dict[str, Outcome], workers: int) -> str:
     outcome = outcomes[job.name]
     done = sum(each.status == "done" for each in outcomes.values())
-    what = f"took {_clock(outcome.seconds)}" if outcome.status == "done" else outcome.status
     left = seconds_left(jobs, outcomes, workers)
     ahead = "time left unknown" if left is None else f"about {_clock(left)} left"
-    return f"[{done}/{len(jobs)} done, {ahead}] {job.name} {what}"
+    return f"[{done}/{len(jobs)} done, {ahead}] {job.name} {_what_happened(job, outcome)}"
+
+
+def _what_happened(job: Job, outcome: Outcome) -> str:
+    """Faults are told at once. The report may be weeks away, and mending a study then redoes every job."""
+    if outcome.status != "done":
+        return f"{outcome.status}: {outcome.reason}"
+    left_out = outcome.failed_studies if job.kind == "prepare" else []
+    return "\n  Left out ".join([f"took {_clock(outcome.seconds)}", *left_out])
 
 
 def seconds_left(jobs: list[Job], outcomes: dict[str, Outcome], workers: int) -> float | None:

@@ -1,12 +1,17 @@
 """Where a study keeps its jobs, and how a finished one is recognised."""
 
 import json
+import logging
+import shutil
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from analysis.files import write_json
 from cspca.data.digests import content_digest
+from cspca.data.memo import FileMemo
 from cspca.study.jobs import Job
+
+logger = logging.getLogger(__name__)
 
 WEIGHTS = "models/model.pt"
 RUN = "run"
@@ -42,6 +47,13 @@ class Store:
     def jobs(self) -> Path:
         return self.root / "jobs"
 
+    @property
+    def current(self) -> Path:
+        return self.jobs / "current"
+
+    def memo(self) -> FileMemo:
+        return FileMemo(self.cache / "files_hashed.json")
+
     def folder(self, job: Job, weights: Outcome | None) -> Path:
         """`weights` is the outcome of the job whose weights this one uses."""
         return self.jobs / job.name / job.key(weights.weights_digest if weights else "")
@@ -71,3 +83,19 @@ class Store:
             if (weights or not job.weights_from) and (outcome := self.finished(self.folder(job, weights))):
                 found[job.name] = outcome
         return found
+
+    def unlink_weights(self) -> None:
+        if self.current.exists():
+            shutil.rmtree(self.current)
+
+    def link_weights(self, job: Job, outcome: Outcome | None) -> None:
+        """A name without the key, which a glob can use without meeting the weights of earlier settings."""
+        if job.kind != "train" or outcome is None or outcome.status != "done":
+            return
+        link = (self.current / job.name).parent
+        models = Path("../../..", str(outcome.folder), WEIGHTS).parent
+        try:
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(models, target_is_directory=True)
+        except OSError as error:  # A disk without links is no reason to stop the other jobs.
+            logger.warning("%s: cannot make this link (%s)", link, error.strerror)

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -61,6 +61,7 @@ def _attempt(job: Job, call: Call, folder: Path, weights: Outcome | None) -> str
     print(f"== {job.name}: started {_now()} on {socket.gethostname()}, process {os.getpid()}", flush=True)
     try:
         _refuse_to_kill_another_worker(folder, call.token)
+        _refuse_changed_data(job, call.store)
         _take_over_process()
         from cspca.study import steps  # Seconds, so only where there is work, and once for each process.
 
@@ -73,6 +74,7 @@ def _attempt(job: Job, call: Call, folder: Path, weights: Outcome | None) -> str
         call.store.record(folder, outcome, result.outputs)
     except Exception as error:  # Whatever one job does, the others go on.
         traceback.print_exc()
+        _die_if_cuda_is_broken()
         return _reason(error)
     return ""
 
@@ -89,6 +91,22 @@ def _refuse_to_kill_another_worker(folder: Path, token: str) -> None:
         if starts.readlines().count(start) >= _MAX_STARTS:
             raise InputError(f"its worker died {_MAX_STARTS} times. If memory ran out, use fewer --workers")
         starts.write(start)
+
+
+def _refuse_changed_data(job: Job, store: Store) -> None:
+    """The result would be filed under the hash of the data as it was, which may be weeks ago."""
+    if replace(job, data=job.data.identified(store.root, store.memo())).key("") != job.key(""):
+        raise InputError(f"{job.data.path} has changed since the command started; run the command again")
+
+
+def _die_if_cuda_is_broken() -> None:
+    """Some CUDA errors last as long as the process, which would fail every later job. Dask starts another."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
 
 
 def _take_over_process() -> None:

@@ -17,7 +17,7 @@ from cspca.networks import BACKBONES, build_backbone
 from cspca.study.cohorts import Cohort
 from cspca.study.jobs import plan_jobs
 from cspca.study.plan import PARAMETERS, SCENARIOS, read_plan
-from cspca.study.progress import seconds_left
+from cspca.study.progress import progress_line, seconds_left
 from cspca.study.store import Outcome
 from cspca.workflows import transforms
 from tests.bundles.site import edited_copy
@@ -95,7 +95,7 @@ def test_dry_run_needs_neither_torch_nor_dask_and_writes_nothing(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert 'pip install "cspca[study]"' in done.stderr
+    assert 'pip install ".[study]"' in done.stderr
     assert not list(tmp_path.iterdir())
 
 
@@ -219,6 +219,16 @@ def test_a_jobs_key_follows_its_config_and_weights_but_not_the_configs_layout(tm
     assert keys("b")[2] != before[2]
     config.write_text(config.read_text().replace('"noise_sd": 0.5', '"noise_sd": 1'))
     assert [one == other for one, other in zip(keys(), before, strict=True)] == [True, True, False]
+
+
+def test_progress_tells_of_a_fault_as_soon_as_it_is_known(tmp_path):
+    prepare, train, _ = jobs = jobs_in(write_plan(tmp_path, **ONE))
+    outcomes = {
+        prepare.name: Outcome("done", failed_studies=["s17: cut short"]),
+        train.name: Outcome("failed", "there is no fold 0"),
+    }
+    assert progress_line(prepare, jobs, outcomes, 1).endswith("took 0:00:00\n  Left out s17: cut short")
+    assert progress_line(train, jobs, outcomes, 1).endswith("/train failed: there is no fold 0")
 
 
 def test_time_left_comes_from_the_jobs_most_alike(tmp_path):

@@ -18,7 +18,9 @@ from filelock import FileLock
 
 from cspca.cli import main
 from cspca.data.phantom import write_phantoms
+from cspca.ensemble import weights_files
 from cspca.study.cluster import worker_options
+from cspca.weights import Weights
 from tests.bundles.site import table
 from tests.study.plans import finish, jobs_of, receipts, start, tables, wait_for, write_plan
 
@@ -180,6 +182,15 @@ def test_a_changed_plan_redoes_only_what_changed_and_a_failure_stops_only_its_de
         "Blocked: narrow-fold0-seed42/paper/b-ideal: it needs narrow-fold0-seed42/paper/train" in caplog.text
     )
     assert "narrow-fold0-seed42/paper/train" in (copy / "report" / "index.html").read_text()
+
+    # The earlier weights of both heads are still there, and neither goes by a current name.
+    assert len(weights_files(f"{copy}/jobs/narrow-*/*/train/*/models")) == 5
+    current = weights_files(f"{copy}/jobs/current/narrow-*/*")
+    assert {file.resolve().parents[1] for file in current} == {
+        copy / after[f"narrow-fold0-{name}/train"]["folder"]
+        for name in ("seed42/backbone", "seed7/backbone", "seed42/context_aware")
+    }
+    assert all(Weights(tmp_path, file).record.trained for file in current)
 
 
 def test_prostate158_runs_on_its_anatomy_masks_and_a_cohort_that_mostly_fails_is_a_failure(
