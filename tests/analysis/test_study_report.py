@@ -96,7 +96,7 @@ def refined(tmp_path_factory):
         scored(folder, job("case_level"), [-1, 1, 5, 5], [-1] * 4, failures=lost),
         scored(folder, job("paper", cohort="site/b"), [1, 1], [1, 1]),
         scored(folder, job("paper", scenario="missing_adc"), [1], [1], cancers=()),
-        job(None, name="train-1", kind="train", failed_studies=["s17"], run=None),
+        job(None, name="train-1", kind="train", failed_studies=[f"s17: {folder}/adc: cut"], run=None),
         job(None, name="train-2", kind="train", status="failed", reason=f"{folder}/w.pt: {MARKUP}", run=None),
     ]
     write_study_report(write_study(folder, jobs, MARKUP))
@@ -162,7 +162,7 @@ def test_failures_are_named_as_text_and_phantoms_labelled(refined):
     assert table(refined, "jobs-failed").loc["train-2", "Reason"] == f"w.pt: {MARKUP}"
     assert list(table(refined, "jobs-blocked")["Reason"]) == ["it needs train-2"]
     assert list(table(refined, "study-left-out").iloc[0][:3]) == ["'=lost", 2, "the T2W file is truncated"]
-    assert dict(table(refined, "study-not-trained-on")["Training jobs"]) == {"s17": 1}
+    assert list(table(refined, "study-not-trained-on").loc["s17"][:2]) == [1, "adc: cut"]
     cohorts = table(refined, "study-cohorts")
     assert list(cohorts.loc["Held out, fold 1", ["Studies", "With cancer", "Without"]]) == [6, 2, 4]
     files = {str(path.relative_to(page.parent)) for path in page.parent.glob("*/*")}

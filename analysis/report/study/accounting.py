@@ -31,7 +31,8 @@ def cohorts(study: Study) -> Table:
         rows.append({"Cohort": group[0].cohort_name + fold} | cells)
     caption = (
         "As in the run that processed the most. Failed and unlabelled studies are in no metric. A cancer "
-        "without a mask counts only for case metrics, and a lesion outside the field is a miss."
+        "without a mask is never trained on, and counts only for case metrics. A lesion outside the field "
+        "is a miss."
     )
     return Table("cohorts", "Cohorts", caption, rows)
 
@@ -52,9 +53,12 @@ def left_out(study: Study) -> Table:
 
 def not_trained_on(study: Study) -> Table:
     """A study of a fold that the plan never tests is in no run."""
-    counts = Counter(case_id for job in study.jobs if job.kind == "train" for case_id in job.failed_studies)
-    rows = [{"Study": case_id, "Training jobs": count} for case_id, count in counts.items()]
-    caption = "The jobs' logs give the reasons."
+    lines = (line for job in study.jobs if job.kind == "train" for line in job.failed_studies)
+    rows = [
+        {"Study": case_id, "Training jobs": count, "Reason": study.portable(reason)}
+        for (case_id, _, reason), count in Counter(line.partition(": ") for line in lines).items()
+    ]
+    caption = "These could not be prepared."
     return Table("not-trained-on", "Studies left out of training", caption, rows, folded=len(rows) > 20)
 
 

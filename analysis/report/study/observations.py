@@ -39,7 +39,7 @@ class Job:
     digest: dict[str, Any]
     """Empty unless this is an evaluation with a result."""
     failed_studies: Sequence[str] = ()
-    """The ids of the studies that the job could not use."""
+    """The studies that the job could not use, each as "case id: reason"."""
 
     @property
     def summary(self) -> dict[str, Any]:
