@@ -43,4 +43,6 @@ test: lint
 
 benchmark: install
 	$(BIN)/python -m pip install --quiet picai_prep
-	set -e; for name in network_speed preparation analysis_speed; do $(BIN)/python -m benchmarks.$$name; done
+	set -e; for name in network_speed preparation analysis_speed commands scaling; do \
+		$(BIN)/python -m benchmarks.$$name; \
+	done
