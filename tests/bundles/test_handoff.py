@@ -73,7 +73,8 @@ def python_without_cspca(folder):
     """Runs Python with every installed package but this project."""
     folder.mkdir()
     for packages in (Path(each) for each in sys.path if each.endswith("-packages")):
-        for entry in packages.glob("*"):
+        # On PYTHONPATH, a backport such as picai_prep's `dataclasses` would hide the standard library.
+        for entry in (each for each in packages.glob("*") if each.stem not in sys.stdlib_module_names):
             if "cspca" not in entry.name and entry.name != "analysis" and not (folder / entry.name).exists():
                 (folder / entry.name).symlink_to(entry)
     environment = os.environ | {"PYTHONPATH": str(folder)}
