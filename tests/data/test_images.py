@@ -135,6 +135,25 @@ def test_a_changed_byte_in_a_compressed_file_is_refused(tmp_path, suffix):
         read_image(path)
 
 
+@pytest.mark.parametrize(("surplus", "cause"), [(100_000, "CRC"), (2**21, "follow the voxels")])
+def test_damage_that_lengthens_a_gzip_stream_is_refused(tmp_path, surplus, cause):
+    GRID.write_nifti(path := tmp_path / "a.nii.gz", VALUES)
+    sound = path.read_bytes()
+    plain = gzip.decompress(sound)
+    path.write_bytes(gzip.compress(plain[:9000] + bytes(surplus) + plain[9000:])[:-8] + sound[-8:])
+    with pytest.raises(InputError, match=cause):
+        read_image(path)
+
+
+def test_a_nifti_with_no_offset_in_several_padded_gzip_members_is_read(tmp_path):
+    plain = bytearray(GRID.nifti(VALUES).to_bytes())
+    plain[108:112] = bytes(4)  # vox_offset
+    (path := tmp_path / "a.nii.gz").write_bytes(
+        b"".join(map(gzip.compress, (plain[:100], plain[100:9000], plain[9000:], bytes(512))))
+    )
+    np.testing.assert_array_equal(sitk.GetArrayFromImage(read_image(path)), VALUES)
+
+
 @pytest.mark.parametrize("suffix", [".nii.gz", ".mha"])
 def test_a_file_that_is_inflated_in_many_pieces_is_read_whole(tmp_path, suffix):
     values = np.random.default_rng(0).integers(999, size=(9, 301, 303), dtype=np.uint16)
