@@ -19,7 +19,7 @@ _IDS_SHOWN = 5
 _WITHOUT = {
     "t2w": "will fail",
     **dict.fromkeys(("hbv", "adc"), "need a backbone trained with modality dropout"),
-    "gland": "cannot train a new backbone",
+    "gland": "cannot train a new backbone unless --gland names their masks",
 }
 
 

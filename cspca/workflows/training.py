@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from analysis import shift
@@ -82,6 +83,7 @@ class Training:
         self._set_earlier_logs_aside()
         write_json(self.output_dir / "training.json", {"complete": False, "checkpoint": self.checkpoint.name})
         write_table(self.output_dir / "splits.csv", self.cohort.table())
+        self._announce()
 
     @ranks.once
     def finish(self, gland_finder: GlandFinder | None = None) -> None:
@@ -104,6 +106,15 @@ class Training:
         raise_if_failed(
             sum(each.path is None for each in self.cohort.studies), self.output_dir / "splits.csv"
         )
+
+    def _announce(self) -> None:
+        recipe, device = self.settings.recipe, torch.device(self.selection.evaluator.state.device or "cpu")
+        logger.info("Training with --recipe %s --epochs %d on %s.", recipe, self.settings.epochs, device)
+        if recipe == "paper" and device.type == "cpu" and self.base is None:
+            logger.warning(
+                "This recipe is meant for a GPU, and can take weeks on a CPU; the bar will show the time "
+                "left. For a quick trial on a coarse grid, add --recipe demo to each training command."
+            )
 
     def _fingerprint(self) -> str:
         """Only the same config, studies, backbone and number of processes may resume a checkpoint."""

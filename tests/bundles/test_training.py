@@ -106,6 +106,14 @@ def test_a_cancer_without_a_mask_is_never_taught_as_negative(fresh, cohort, tmp_
     assert recorded["studies"] == (~unmasked).sum()
 
 
+def test_the_paper_recipe_on_a_cpu_points_to_a_quick_trial(fresh, cohort, capsys):
+    coarse = {"recipes::paper::spacing_mm": [6.0, 2.5, 2.5], "recipes::paper::field": [8, 24, 24]}
+    fresh.run("backbone_a2", "train", dataset_dir=cohort, device="cpu", run=["$@training.start()"], **coarse)
+    printed = capsys.readouterr().out
+    assert "Training with --recipe paper --epochs 300 on cpu" in printed
+    assert "add --recipe demo" in printed
+
+
 def test_a_diverging_run_stops_and_saves_nothing(fresh, cohort):
     with refused("lower --learning_rate"):
         fresh.run("backbone_a2", "train", dataset_dir=cohort, learning_rate=1e30, **QUICK)
