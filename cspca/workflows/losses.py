@@ -93,11 +93,11 @@ class CaseLevelLoss(nn.Module):
             # The mean of as many voxels as make a detection is never below the score that they would give.
             loss = loss + self._hinge(_mean_of_highest(values[elsewhere], self.min_size))
         if found := lesions(lesion):
-            scores = [_mean_of_highest(each.values(values), max(1, each.size // 2)) for each in found]
+            voxels = (values[each.box][torch.from_numpy(each.mask)] for each in found)
+            scores = [_mean_of_highest(each, max(1, len(each) // 2)) for each in voxels]
             loss = loss + self.lesion_weight * self._hinge(self.margin - torch.stack(scores)).mean()
-            loss = loss + self.dice_weight * self.dice(
-                values[near][None, None], label[near][None, None].float()
-            )
+            outline = (each[torch.from_numpy(near)][None, None].float() for each in (values, label))
+            loss = loss + self.dice_weight * self.dice(*outline)
         return loss
 
     def _hinge(self, excess: Tensor) -> Tensor:
