@@ -1,6 +1,7 @@
 """The gated fusion of three branches that both MIGF backbones use."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from itertools import cycle
 
 import torch
@@ -32,8 +33,10 @@ class GatedBranches(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         fused = self._fuse(inputs)
-        gate = pointwise(F.silu(pointwise(fused, self.gate_hidden)), self.gate).sigmoid()
-        return pointwise(fused * gate, self.mix)
+        # Every later layer, and the heads, magnify what the first level rounds.
+        with without_autocast(fused) if self.isolated else nullcontext():
+            gate = pointwise(F.silu(pointwise(fused, self.gate_hidden)), self.gate).sigmoid()
+            return pointwise(fused * gate, self.mix)
 
     def _fuse(self, inputs: Tensor) -> Tensor:
         views = inputs.split(1, dim=1) if self.isolated else [inputs] * 3
@@ -43,5 +46,4 @@ class GatedBranches(nn.Module):
             means = [each.mean((2, 3, 4)).float() for each in branches]
             scores = [scorer(mean) for mean, scorer in zip(means, cycle(self.scorers))]
             shares = torch.stack(scores).softmax(0)[..., None, None, None]
-        fused = (branches[0] * shares[0]).addcmul_(branches[1], shares[1]).addcmul_(branches[2], shares[2])
-        return fused.to(branches[0].dtype)
+        return (branches[0] * shares[0]).addcmul_(branches[1], shares[1]).addcmul_(branches[2], shares[2])

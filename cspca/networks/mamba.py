@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from cspca.networks.base import Features
 from cspca.networks.gate import GatedBranches
+from cspca.networks.layers import without_autocast
 from cspca.networks.padding import features_over_field, over_field, pad_to_multiple
 from cspca.networks.scan import selective_scan
 from cspca.networks.skeleton import EncoderDecoder, lesion_output
@@ -96,6 +97,17 @@ class Expand(nn.Module):
         return self.join(torch.cat([self.norm(fine), skip], dim=1))
 
 
+class Embed(nn.Conv3d):
+    """Voxels to tokens, in float32 under any autocast: a scan's contrast is small beside its mean."""
+
+    def __init__(self, sequences: int, width: int) -> None:
+        super().__init__(sequences, width, TOKEN, stride=TOKEN)
+
+    def forward(self, image: Tensor) -> Tensor:
+        with without_autocast(image):
+            return super().forward(image)
+
+
 class SqueezeExcite(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -122,7 +134,7 @@ class Mamba(EncoderDecoder):
         self.output = nn.Sequential(_norm(WIDTHS[0]), lesion_output(WIDTHS[0]), upsample)
 
     def _first_level(self, width: int) -> nn.Module:
-        return nn.Sequential(nn.Conv3d(3, width, TOKEN, stride=TOKEN), stack(width))
+        return nn.Sequential(Embed(3, width), stack(width))
 
     def _level(self, width: int) -> nn.Module:
         return stack(width)
@@ -138,10 +150,7 @@ class MigfMamba(Mamba):
     extra_norms = True
 
     def _first_level(self, width: int) -> nn.Module:
-        branches = [
-            nn.Sequential(nn.Conv3d(1, width, TOKEN, stride=TOKEN), SqueezeExcite(width), stack(width))
-            for _ in range(3)
-        ]
+        branches = [nn.Sequential(Embed(1, width), SqueezeExcite(width), stack(width)) for _ in range(3)]
         return nn.Sequential(GatedBranches(branches, width, isolated=True, shared_scorer=True), _norm(width))
 
     def _level(self, width: int) -> nn.Module:

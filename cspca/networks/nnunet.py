@@ -23,7 +23,7 @@ class UpBlock(nn.Module):
         upsampled = self.up(coarse)
         if upsampled.shape != skip.shape:
             upsampled = F.interpolate(upsampled, skip.shape[2:], mode="trilinear")
-        return self.block(torch.cat([upsampled, skip], dim=1))
+        return self.block(torch.cat([upsampled, skip.to(upsampled.dtype)], dim=1))
 
 
 class NnUNet(EncoderDecoder):

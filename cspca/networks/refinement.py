@@ -28,7 +28,7 @@ class RefinementHead(nn.Module):
         projected = (pointwise(dec2, self.project_dec2), pointwise(dec3, self.project_dec3))
         # The same as convolving the concatenation, without the copy or a gradient for the frozen dec1.
         weights = self.fuse.weight.split([stream.shape[1] for stream in (dec1, *projected)], dim=1)
-        hidden = convolve(dec1, weights[0])
+        hidden = convolve(dec1, weights[0]).float()  # The residual can be large, so round it no further.
         for stream, weight in zip(projected, weights[1:], strict=True):
             hidden = hidden + convolve_enlarged(stream, weight, dec1.shape[2:])
         residual = self.output(instance_norm(hidden, self.norm.weight, self.norm.bias).relu_())
