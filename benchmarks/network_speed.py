@@ -124,12 +124,13 @@ def wide_convolution(device: torch.device, dtype: torch.dtype) -> Job:
 
 
 def rows(options: argparse.Namespace, ours: Callable[[], Ours], rate: float) -> Iterator[Sequence[str]]:
-    jobs = {
-        "Backbone inference": (inference, (1, 3, *options.field)),
-        "Refinement step, from the second epoch": (refinement_step, (1, 3, *options.field)),
-        "Backbone training step, two samples": (backbone_step, (2, 3, *options.patch)),
-    }
-    for name, (job, shape) in jobs.items():
+    jobs = [
+        ("Backbone inference", inference, (1, 3, *options.field)),
+        ("Refinement step, from the second epoch", refinement_step, (1, 3, *options.field)),
+        ("Backbone training step, two samples", backbone_step, (2, 3, *options.patch)),
+        ("Backbone training step, two samples", backbone_step, (2, 3, *options.field)),
+    ]
+    for name, job, shape in jobs:
         sides = (partial(set_up, job, side, shape) for side in (partial(Plain, best_device()), ours))
         slow, fast = compare(*sides, repeats=options.repeats)
         yield (
@@ -146,7 +147,7 @@ def main() -> None:
     parser.add_argument("--field", type=int, nargs=3, default=(32, 128, 128))
     parser.add_argument("--patch", type=int, nargs=3, default=(16, 64, 64))
     parser.add_argument("--precision", choices=("auto", "float32"), default="auto")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     device = best_device()
     dtype = torch.bfloat16 if options.precision == "auto" and has_fast_bfloat16(device) else torch.float32
