@@ -77,6 +77,7 @@ class Series:
         parts = [
             header.get("model") or self.first.folder.resolve().name,
             self.variant,
+            _objective(self.first),
             header.get("backbone"),
         ]
         parts += [header.get("scenario") if header.get("scenario") != "ideal" else None]
@@ -194,6 +195,11 @@ def same_cohort(first: Run, second: Run) -> bool:
     return first.phantom == second.phantom and patients[0].equals(patients[1]) and not disagree.any()
 
 
+def _objective(run: Run) -> str | None:
+    """What a refinement head was trained for, if not by the paper's recipe."""
+    return run.header.get("provenance", {}).get("training", {}).get("settings", {}).get("objective")
+
+
 def _is_another_seed(run: Run, series: Series) -> bool:
     seeds = [each.header.get("seed") for each in (run, *(measured.run for measured in series.runs))]
     shared = ("model", "variant", "backbone", "scenario", "fold", "demo_weights", "min_volume_mm3")
@@ -201,6 +207,7 @@ def _is_another_seed(run: Run, series: Series) -> bool:
         None not in seeds
         and seeds.count(seeds[0]) == 1
         and all(run.header.get(key) == series.first.header.get(key) for key in shared)
+        and _objective(run) == _objective(series.first)
         and run.models == series.first.models
         and same_cohort(run, series.first)
     )

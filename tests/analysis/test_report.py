@@ -238,6 +238,15 @@ def test_seeds_are_pooled_other_models_compared_and_other_cohorts_kept_apart(tmp
     assert list(table(tmp_path, "3-cohort")["Cases"]) == [6]
 
 
+def test_heads_of_two_recipes_are_not_pooled_as_seeds(tmp_path):
+    case_level = {"training": {"settings": {"objective": "case_level"}}}
+    runs = [
+        write_run(tmp_path / "paper", refined_cohort(2), seed=1),
+        write_run(tmp_path / "ours", refined_cohort(2), seed=2, provenance=case_level),
+    ]
+    assert [series.title for series in load_series(runs, Options())] == ["test", "test · case_level"]
+
+
 def test_a_new_report_replaces_only_its_own_files(reported, tmp_path):
     shutil.copytree(reported / "report", tmp_path / "report")
     (tmp_path / "report/tables/mine.csv").write_text("mine")
