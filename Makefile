@@ -29,6 +29,8 @@ label: label-env
 
 demo: install
 	$(BUNDLE)/p2a_refine/configs/train.json
+	$(BUNDLE)/p2a_refine/configs/evaluate.json --output_dir runs/p2a_refine/evaluate_paper_recipe
+	$(BUNDLE)/p2a_refine/configs/train_case_level.json --output_dir runs/p2a_refine/train_case_level
 	$(BUNDLE)/p2a_refine/configs/evaluate.json
 	$(BIN)/python -m analysis report runs/p2a_refine/evaluate --out runs/report
 
