@@ -26,9 +26,6 @@ class BestRanking(MostSpecific):
                 break
         weight.copy_(whole)
 
-    def _holds_sensitivity(self, candidate: dict[str, float]) -> bool:
-        return round(self.history[0]["sensitivity"] - candidate["sensitivity"], 9) <= self.sensitivity_loss
-
     def is_better(self, candidate: dict[str, float], best: dict[str, float]) -> bool:
         new, old = ((round(each["auroc"], 9), each["specificity"]) for each in (candidate, best))
         return self._holds_sensitivity(candidate) and new > old

@@ -129,9 +129,11 @@ class MostSpecific(Selection):
         self.fine_tuning = start_from is not None
         self.sensitivity_loss = sensitivity_loss
 
+    def _holds_sensitivity(self, candidate: dict[str, float]) -> bool:
+        return round(self.history[0]["sensitivity"] - candidate["sensitivity"], 9) <= self.sensitivity_loss
+
     def is_better(self, candidate: dict[str, float], best: dict[str, float]) -> bool:
-        lost = round(self.history[0]["sensitivity"] - candidate["sensitivity"], 9)
-        return lost <= self.sensitivity_loss and candidate["specificity"] > best["specificity"]
+        return self._holds_sensitivity(candidate) and candidate["specificity"] > best["specificity"]
 
     def verdict(self) -> str:
         if self.epoch == 0:
