@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from analysis.run import Run
 from benchmarks.harness import print_table
-from cspca.workflows.inferer import best_device, has_fast_bfloat16
+from cspca.networks.precision import has_fast_bfloat16
+from cspca.workflows.inferer import best_device
 
 MARGIN = 0.02
 PRODUCTS = (torch.ops.aten.convolution.default, torch.ops.aten.addmm.default, torch.ops.aten.mm.default)

@@ -31,8 +31,8 @@ from analysis.prepared import PreparedStudy
 from analysis.regions import lesions
 from cspca.commands.init import BUNDLES
 from cspca.data.digests import text_digest
-from cspca.data.phantom import write_phantoms
 from cspca.networks import RefinedNetwork, build_backbone
+from cspca.simulator.cohort import write_phantoms
 from cspca.weights import Weights
 from cspca.workflows.allocator import reuse_freed_memory
 from cspca.workflows.cohorts import RunCohort

@@ -18,7 +18,7 @@ from analysis.errors import InputError
 from analysis.files import written_whole
 from cspca.data.gaps import Gaps
 from cspca.data.preparation import Preparation
-from cspca.gland_finder import GlandFinder
+from cspca.glands.finder import GlandFinder
 from cspca.networks import DEFAULT_BACKBONE, Network
 from cspca.networks.base import GLAND_FINDER
 from cspca.provenance import Provenance, weights_digest

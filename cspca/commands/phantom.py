@@ -1,7 +1,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from cspca.data.phantom import SITES, write_phantoms
+from cspca.simulator.cohort import write_phantoms
+from cspca.simulator.sites import SITES
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -10,7 +11,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--n", type=int, default=60, help="number of studies (default: 60)")
     parser.add_argument("--seed", type=int, default=0, help="another seed gives other patients (default: 0)")
-    parser.add_argument("--site", choices=SITES, default="a", help="site b has shifted signal (default: a)")
+    parser.add_argument(
+        "--site", choices=SITES, default="a", help="b and c lie outside a's ranges (default: a)"
+    )
 
 
 def run(arguments: Namespace) -> int:

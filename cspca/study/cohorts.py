@@ -11,7 +11,8 @@ from cspca.data.dataset import load_dataset
 from cspca.data.digests import content_digest, text_digest
 from cspca.data.manifest import Case
 from cspca.data.memo import FileMemo
-from cspca.data.phantom import MAX_STUDIES, PHANTOM_VERSION, SITES
+from cspca.simulator.cohort import MAX_STUDIES, PHANTOM_VERSION
+from cspca.simulator.sites import SITES
 from cspca.study.fields import Field
 
 

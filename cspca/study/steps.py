@@ -17,7 +17,7 @@ from analysis.report.study import digest_run
 from cspca.data.cohort import prepare_cohort
 from cspca.data.dataset import load_dataset
 from cspca.data.gaps import Gaps
-from cspca.data.phantom import write_phantoms
+from cspca.simulator.cohort import write_phantoms
 from cspca.study.errors import root_cause
 from cspca.study.jobs import Job
 from cspca.study.store import RUN, WEIGHTS

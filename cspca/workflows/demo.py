@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from monai.bundle import ConfigWorkflow
 
-from cspca.data.phantom import PHANTOM_VERSION, write_phantoms
+from cspca.simulator.cohort import PHANTOM_VERSION, write_phantoms
 from cspca.weights import BackboneWithin, Weights
 from cspca.workflows import ranks
 from cspca.workflows.settings import path

@@ -1,32 +1,33 @@
-"""Training the gland finder from a cohort's gland masks."""
+"""Adapting the shipped gland finder to a cohort's own gland masks."""
 
+import copy
+import itertools
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import torch
-from monai import transforms
-from monai.losses import DiceCELoss
-from scipy import ndimage
 from tqdm import tqdm
 
 from analysis.errors import InputError
+from analysis.masks import dice
 from cspca.data import masks
 from cspca.data.cohort import PreparedCase
 from cspca.data.geometry import resampled
 from cspca.data.images import read_volume
 from cspca.data.volume import Volume
-from cspca.gland_finder import GlandFinder, coarse_view
-from cspca.networks.gland import build_gland_network
+from cspca.glands.finder import GlandFinder
+from cspca.glands.shipped import shipped_finder
+from cspca.glands.training import BATCH, Example, fit
+from cspca.glands.views import zone_view
+from cspca.networks.gland import ZoneNetwork
 from cspca.workflows import ranks
 from cspca.workflows.cohorts import TrainingCohort
 
 logger = logging.getLogger(__name__)
 
-_BATCH = 4
-_CENTRED_WITHIN_MM = 3
+_LEAST_TUNE_MASKS = 3
 
 
 @ranks.once
@@ -39,59 +40,55 @@ def train_gland_finder(
     seed: int,
     device: str | torch.device,
 ) -> GlandFinder:
-    """As many passes over the training studies as the backbone had, up to `max_steps`."""
-    examples = _examples(cohort.train)
-    steps = min(max_steps, max(2, epochs * len(examples) // _BATCH))
-    torch.manual_seed(seed)
-    network, loss = build_gland_network().to(device), DiceCELoss(sigmoid=True, batch=True)
-    optimizer = torch.optim.AdamW(network.parameters(), learning_rate, fused=True)
-    schedule = torch.optim.lr_scheduler.PolynomialLR(optimizer, steps)
-    augment = _augmentation(crop).set_random_state(seed)
-    for _ in tqdm(range(steps), desc="Training the gland finder", unit="step", mininterval=1):
-        chosen = (examples[index] for index in torch.randint(len(examples), (_BATCH,)))
-        crops = [augment({"t2w": view.array[None], "gland": gland[None]}) for view, gland in chosen]
-        t2w, gland = (torch.stack([each[0][key] for each in crops]).to(device) for key in ("t2w", "gland"))
-        optimizer.zero_grad()
-        loss(network(t2w), gland).backward()
-        optimizer.step()
-        schedule.step()
-    finder = GlandFinder({name: tensor.cpu() for name, tensor in network.state_dict().items()})
-    errors = [centre_error_mm(finder, *example) for example in _examples(cohort.tune)]
-    logger.info(
-        "The gland finder is within %d mm of the gland's centre in %d of %d tune studies.",
-        *(_CENTRED_WITHIN_MM, sum(error <= _CENTRED_WITHIN_MM for error in errors), len(errors)),
+    """As many passes over the training masks as the backbone had, up to `max_steps`.
+
+    The result is kept only if it outlines the tune set better. Phantoms have nothing new to teach.
+    """
+    shipped = shipped_finder()
+    train, tune = (
+        [each for each in part if each.case.gland and not each.phantom]
+        for part in (cohort.train, cohort.tune)
     )
-    return finder
-
-
-def centre_error_mm(finder: GlandFinder, view: Volume, gland: np.ndarray) -> float:
-    try:
-        found = finder.in_view(view)
-    except InputError:
-        return np.inf
-    centre, truth = found.grid.to_lps(ndimage.center_of_mass(found.array)), ndimage.center_of_mass(gland)
-    return float(np.linalg.norm(centre - view.grid.to_lps(truth)))
-
-
-def _examples(studies: Sequence[PreparedCase]) -> list[tuple[Volume, np.ndarray]]:
-    def read(sources: dict[str, Any]) -> tuple[Volume, np.ndarray]:
-        view = coarse_view(read_volume(sources["t2w"], "t2w"))
-        return view, resampled(masks.as_gland(read_volume(sources["gland"])), view.grid, nearest=True)
-
+    steps = min(max_steps, epochs * len(train) // BATCH)
+    if not steps or len(tune) < _LEAST_TUNE_MASKS:
+        return shipped
     with ThreadPoolExecutor(4) as pool:
-        examples = pool.map(read, [study.case.sources for study in studies])
-        return list(tqdm(examples, total=len(studies), desc="Reading glands", unit="study"))
-
-
-def _augmentation(crop: Sequence[int]) -> transforms.Compose:
-    keys = ("t2w", "gland")
-    return transforms.Compose(
-        [
-            # Padding beyond the crop lets the gland fall anywhere in it, even in a small field of view.
-            transforms.SpatialPadd(keys, [size * 3 // 2 for size in crop]),
-            transforms.RandCropByPosNegLabeld(keys, "gland", crop, pos=2, neg=1),
-            transforms.RandFlipd(keys, prob=0.5, spatial_axis=2),
-            transforms.RandScaleIntensityd("t2w", 0.3, prob=1),
-            transforms.EnsureTyped(keys, dtype=torch.float32, track_meta=False),
-        ]
+        examples = list(
+            tqdm(pool.map(_example, train), total=len(train), desc="Reading glands", unit="study")
+        )
+    rng, network = np.random.default_rng(seed), copy.deepcopy(shipped.network).requires_grad_().to(device)
+    assert isinstance(network, ZoneNetwork)
+    batches = (
+        [examples[index] for index in rng.integers(len(examples), size=BATCH)] for _ in itertools.count()
     )
+    fit(network, batches, rng, steps=steps, crop=crop, learning_rate=learning_rate, learn_zones=False)
+    adapted = GlandFinder({name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()})
+    scans = map(_scan_and_gland, tune)
+    before, after = np.mean(
+        [[gland_dice(each, *scan) for each in (shipped, adapted)] for scan in scans], axis=0
+    )
+    logger.info(
+        "Gland Dice on the tune set: %.3f with the shipped finder, %.3f once adapted. The better one is kept.",
+        *(before, after),
+    )
+    return adapted if after > before else shipped
+
+
+def gland_dice(finder: GlandFinder, t2w: Volume, gland: Volume) -> float:
+    """On the scan's own grid. A refusal counts as 0."""
+    try:
+        found, truth = (resampled(each, t2w.grid, nearest=True) > 0 for each in (finder(t2w), gland))
+    except InputError:
+        return 0.0
+    return float(dice((found & truth).sum(), found.sum(), truth.sum()))
+
+
+def _scan_and_gland(study: PreparedCase) -> tuple[Volume, Volume]:
+    sources = study.case.sources
+    return read_volume(sources["t2w"], "t2w"), masks.as_gland(read_volume(sources["gland"], "gland"))
+
+
+def _example(study: PreparedCase) -> Example:
+    t2w, gland = _scan_and_gland(study)
+    view = zone_view(t2w)
+    return Example(view.array, resampled(gland, view.grid, nearest=True))

@@ -9,6 +9,7 @@ from monai.inferers import Inferer, sliding_window_inference
 from torch import Tensor
 
 from analysis.errors import InputError
+from cspca.networks.precision import has_fast_bfloat16, mixed_precision
 
 FIELD_OVERLAP = 0.25
 
@@ -20,14 +21,6 @@ def best_device() -> torch.device:
 def loader_workers(device: str | torch.device) -> int:
     """A GPU needs feeding; on a CPU, workers would only take cores from the network."""
     return 0 if torch.device(device).type == "cpu" else 4
-
-
-def has_fast_bfloat16(device: torch.device) -> bool:
-    """Emulated bfloat16 is slower than float32, so only native instructions count."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return device.type == "cpu" and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
 def field_slices(shape: Sequence[int], field: Sequence[int]) -> list[tuple[slice, ...]]:
@@ -54,7 +47,7 @@ class FieldInferer(Inferer):
         )
 
         def predict(field: Tensor) -> Tensor:
-            with torch.autocast(field.device.type, torch.bfloat16, enabled=mixed):
+            with mixed_precision(field.device, mixed):
                 return network(field, *args, **self.network_arguments, **kwargs)
 
         if inputs.shape[2:] == self.field:

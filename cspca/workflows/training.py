@@ -17,7 +17,7 @@ from analysis.files import write_json, write_table
 from analysis.prepared import SEQUENCES, PreparedStudy
 from analysis.run_folder import next_earlier_folder
 from cspca.data.digests import text_digest
-from cspca.gland_finder import GlandFinder
+from cspca.glands.finder import GlandFinder
 from cspca.networks.base import GLAND_FINDER
 from cspca.provenance import Provenance, weights_digest
 from cspca.training_record import TrainingRecord, identities

@@ -1,6 +1,6 @@
 import pytest
 
-from cspca.data.phantom import write_phantoms
+from cspca.simulator.cohort import write_phantoms
 from tests.bundles.installed import Environment, build_wheel, main_command
 from tests.bundles.site import QUICK, Site
 

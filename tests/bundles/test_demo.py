@@ -13,8 +13,8 @@ from analysis.errors import InputError
 from benchmarks.precision import changes
 from cspca.data.dataset import load_dataset
 from cspca.data.images import read_volume
-from cspca.data.phantom import write_phantoms
 from cspca.data.volume import Volume
+from cspca.simulator.cohort import write_phantoms
 from cspca.weights import Weights
 from tests.bundles.installed import REPOSITORY, Environment, main_command
 from tests.bundles.site import edited_copy, table

@@ -10,9 +10,9 @@ import torch
 from analysis.evidence import TARGETS
 from analysis.region_table import run_regions
 from analysis.run import Run
-from cspca.data.phantom import write_phantoms
 from cspca.networks import BACKBONES
 from cspca.networks.nnunet import MigfNnUNet
+from cspca.simulator.cohort import write_phantoms
 from cspca.weights import Weights
 from tests.bundles.site import QUICK, edited_copy, refused, table
 

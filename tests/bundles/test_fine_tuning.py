@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cspca.cli import main
-from cspca.data.phantom import write_phantoms
+from cspca.simulator.cohort import write_phantoms
 from cspca.weights import Weights
 from cspca.workflows.selection import MostSpecific
 from tests.bundles.site import QUICK, refused, table

@@ -15,8 +15,8 @@ import SimpleITK as sitk
 
 from cspca.cli import main
 from cspca.data.dataset import load_dataset
-from cspca.data.phantom import write_phantoms
 from cspca.data.preparation import Preparation, prepare_study
+from cspca.simulator.cohort import write_phantoms
 from cspca.weights import Weights
 from tests.bundles.installed import REPOSITORY
 from tests.bundles.site import Site, edited_copy

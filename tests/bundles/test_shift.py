@@ -1,6 +1,6 @@
 from analysis.__main__ import main as analysis
 from analysis.run import Run
-from cspca.data.phantom import write_phantoms
+from cspca.simulator.cohort import write_phantoms
 
 
 def test_the_shifted_site_is_noticed_and_the_report_names_what_moved(tmp_path, site):

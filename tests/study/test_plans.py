@@ -12,8 +12,8 @@ from analysis.errors import InputError
 from cspca.cli import main
 from cspca.commands.init import BUNDLES
 from cspca.data.memo import FileMemo
-from cspca.data.phantom import write_phantoms
 from cspca.networks import BACKBONES, build_backbone
+from cspca.simulator.cohort import write_phantoms
 from cspca.study.cohorts import Cohort
 from cspca.study.jobs import plan_jobs
 from cspca.study.plan import PARAMETERS, SCENARIOS, read_plan

@@ -17,8 +17,8 @@ from distributed import LocalCluster
 from filelock import FileLock
 
 from cspca.cli import main
-from cspca.data.phantom import write_phantoms
 from cspca.ensemble import weights_files
+from cspca.simulator.cohort import write_phantoms
 from cspca.study.cluster import worker_options
 from cspca.weights import Weights
 from tests.bundles.site import table

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from cspca.data.phantom import write_phantoms
+from cspca.simulator.cohort import write_phantoms
 from tests.study.plans import write_plan
 
 SCRIPT = """

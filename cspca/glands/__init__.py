@@ -1,0 +1,1 @@
+"""The gland and zone finder, and how its shipped weights are made."""

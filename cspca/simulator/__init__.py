@@ -1,0 +1,1 @@
+"""Synthetic men and the scanners that image them. No torch."""
