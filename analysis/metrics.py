@@ -39,6 +39,13 @@ def auroc(scores: ArrayLike, labels: ArrayLike) -> float:
     return float((ranks.mean() - (len(positives) + 1) / 2) / len(negatives))
 
 
+def auroc_placements(scores: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """For each positive, and each negative, the share of the other class that it is rightly ranked against."""
+    positives, negatives = of_class(scores, labels, 1), of_class(scores, labels, 0)
+    right = (positives[:, None] > negatives) + (positives[:, None] == negatives) / 2
+    return right.mean(axis=1), right.mean(axis=0)
+
+
 def operating_curve(scores: ArrayLike, labels: ArrayLike) -> pd.DataFrame:
     """Every operating point, most specific first. A row flags the cases that score at least its `cut`."""
     positives, negatives = np.sort(of_class(scores, labels, 1)), np.sort(of_class(scores, labels, 0))

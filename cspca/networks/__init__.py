@@ -3,7 +3,7 @@
 from analysis.errors import InputError
 from cspca.networks.base import Backbone, Features, Network
 from cspca.networks.mamba import Mamba, MigfMamba
-from cspca.networks.nnunet import MigfNnUNet, NnUNet
+from cspca.networks.nnunet import Compact, MigfNnUNet, NnUNet
 from cspca.networks.own import OwnNetwork
 from cspca.networks.refinement import RefinedNetwork
 from cspca.networks.unet import MonaiUNet
@@ -26,6 +26,7 @@ BACKBONES: dict[str, type[Backbone]] = {
     "unet": MonaiUNet,
     "mamba": Mamba,
     "migf_mamba": MigfMamba,
+    "compact": Compact,
 }
 
 

@@ -60,5 +60,11 @@ class Backbone(Network):
     def features(self, image: Tensor) -> Features:
         raise NotImplementedError
 
-    def forward(self, image: Tensor) -> Tensor:
-        return self.features(image).logits
+    def coarse_logits(self, features: Features) -> list[Tensor]:
+        """Further outputs for deep supervision, from fine to coarse, if the backbone has any."""
+        return []
+
+    def forward(self, image: Tensor, with_coarse: bool = False) -> Tensor | list[Tensor]:
+        features = self.features(image)
+        coarse = self.coarse_logits(features) if with_coarse else []
+        return [features.logits, *coarse] if coarse else features.logits

@@ -1,4 +1,4 @@
-"""The paper's nnU-Nets: a small four-level U-Net, bare or with three gated branches at each encoder level."""
+"""Four-level U-Nets: the paper's, bare or with three gated branches at each level, and a narrow one."""
 
 from itertools import pairwise
 
@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cspca.networks.base import Features
 from cspca.networks.gate import GatedBranches
 from cspca.networks.layers import ConvBlock
 from cspca.networks.skeleton import EncoderDecoder, lesion_output
 
 WIDTHS = (32, 64, 128, 256)
+COMPACT_WIDTHS = (16, 32, 64, 128)
 
 
 class UpBlock(nn.Module):
@@ -27,15 +29,14 @@ class UpBlock(nn.Module):
 
 
 class NnUNet(EncoderDecoder):
-    feature_channels = WIDTHS[:3]
-
-    def __init__(self) -> None:
+    def __init__(self, widths: tuple[int, int, int, int] = WIDTHS) -> None:
         super().__init__()
-        self.encoder = nn.ModuleList(self._level(width, first=width == WIDTHS[0]) for width in WIDTHS[:3])
-        self.down = nn.ModuleList(nn.Conv3d(fine, coarse, 2, stride=2) for fine, coarse in pairwise(WIDTHS))
-        self.bottom = ConvBlock(WIDTHS[3], WIDTHS[3])
-        self.decoder = nn.ModuleList(UpBlock(width) for width in WIDTHS[:3])
-        self.output = lesion_output(WIDTHS[0])
+        self.feature_channels = widths[:3]
+        self.encoder = nn.ModuleList(self._level(width, first=width == widths[0]) for width in widths[:3])
+        self.down = nn.ModuleList(nn.Conv3d(fine, coarse, 2, stride=2) for fine, coarse in pairwise(widths))
+        self.bottom = ConvBlock(widths[3], widths[3])
+        self.decoder = nn.ModuleList(UpBlock(width) for width in widths[:3])
+        self.output = lesion_output(widths[0])
         self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
     def _level(self, width: int, *, first: bool) -> nn.Module:
@@ -48,3 +49,16 @@ class MigfNnUNet(NnUNet):
     def _level(self, width: int, *, first: bool) -> nn.Module:
         branches = [ConvBlock(1 if first else width, width) for _ in range(3)]
         return GatedBranches(branches, width, isolated=first)
+
+
+class Compact(NnUNet):
+    """Ours: half as wide as the bare one, so a step costs a quarter, with outputs at two coarser levels."""
+
+    trains_with_modality_dropout = True
+
+    def __init__(self) -> None:
+        super().__init__(COMPACT_WIDTHS)
+        self.coarse_outputs = nn.ModuleList(lesion_output(width) for width in COMPACT_WIDTHS[1:3])
+
+    def coarse_logits(self, features: Features) -> list[Tensor]:
+        return [output(each) for output, each in zip(self.coarse_outputs, features[2:], strict=True)]

@@ -35,6 +35,8 @@ class Tissue(NamedTuple):
     strands: float = 0
     dots: float = 0
     """Like `strands`, the T2W signal that a pattern adds: septa and streaks, or vessels and cysts."""
+    water: float = 1
+    """Diffusion's signal at b=0, against what T2W alone would predict."""
     grade: int = 0
     """The ISUP grade of a significant cancer."""
 

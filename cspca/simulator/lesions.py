@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from cspca.simulator.canvas import FIRST_MM, INNER_GLAND, PERIPHERAL_ZONE, VOXEL_MM, Shape
+from cspca.simulator.canvas import FIRST_MM, INNER_GLAND, PERIPHERAL_ZONE, VOXEL_MM, Shape, Tissue
 from cspca.simulator.prostate import Prostate
 
 _GRADE_SHARES = {2: 0.5, 3: 0.25, 4: 0.12, 5: 0.13}
-_ADC_BY_GRADE = {1: 1.15, 2: 0.82, 3: 0.75, 4: 0.7, 5: 0.66}
+_ADC_BY_GRADE = {1: 1.12, 2: 0.78, 3: 0.72, 4: 0.67, 5: 0.63}
 _MEDIAN_MM3 = 1300
 _MM3 = (120, 12000)
 
@@ -47,18 +47,27 @@ def _tumour(prostate: Prostate, grade: int) -> None:
     """Seven in ten are peripheral, and most others lie at the front. ISUP 1 is no significant cancer."""
     canvas, rng = prostate.canvas, prostate.canvas.rng
     if rng.random() < 0.7:
+        host = prostate.tissues.peripheral
         centre = max((_place_in(prostate, PERIPHERAL_ZONE) for _ in range(2)), key=lambda place: place[1])
     else:
+        host = prostate.tissues.transition
         centre = min((_place_in(prostate, INNER_GLAND) for _ in range(3)), key=lambda place: place[1])
     volume = np.clip(rng.lognormal(np.log(_MEDIAN_MM3 if grade > 1 else _MEDIAN_MM3 / 3), 0.95), *_MM3)
     radius, stretch = (volume * 3 / 4 / np.pi) ** (1 / 3), rng.uniform(1, 1.9)
     bulge_mm = rng.uniform(1, 4) if rng.random() < 0.5 else 0
     room = (canvas.zones > 0) | canvas.mask(*[prostate.outline(bulge_mm)] * (bulge_mm > 0))
     core = prostate.tissues.dense(rng.normal(_ADC_BY_GRADE[grade], 0.08), grade if grade > 1 else 0)
-    # A tumour infiltrates, so its edge lies between its core and the gland.
-    edge = core._replace(t2w=core.t2w * rng.uniform(1, 1.25), adc=core.adc + rng.uniform(0.03, 0.2))
+    # A tumour infiltrates, so normal tissue remains in it, and more so at its edge.
+    core = _mixed(core, host, rng.uniform(0, 0.25))
+    edge = _mixed(core, host, rng.uniform(0.03, 0.2))
     canvas.paint(_along_capsule(prostate, centre, radius, stretch), edge, within=room)
     canvas.paint(_along_capsule(prostate, centre, 0.7 * radius, stretch), core, within=room)
+
+
+def _mixed(tissue: Tissue, host: Tissue, share: float) -> Tissue:
+    return tissue._replace(
+        t2w=tissue.t2w + share * (host.t2w - tissue.t2w), adc=tissue.adc + share * (host.adc - tissue.adc)
+    )
 
 
 def _inflammation(prostate: Prostate) -> None:
@@ -67,7 +76,7 @@ def _inflammation(prostate: Prostate) -> None:
     is_wedge = rng.random() < 0.5
     radius, stretch = (rng.uniform(3, 6), rng.uniform(0.25, 0.5)) if is_wedge else (rng.uniform(6, 14), 1.5)
     tissue = prostate.tissues.dense(rng.normal(1.2 if is_wedge else 1.35, 0.1))
-    tissue = tissue._replace(t2w=tissue.t2w * rng.uniform(1, 1.4), patches=0.2)
+    tissue = tissue._replace(t2w=tissue.t2w * rng.uniform(1, 1.4), patches=0.2, water=1)
     shape = _along_capsule(prostate, _place_in(prostate, PERIPHERAL_ZONE), radius, stretch)
     canvas.paint(shape, tissue, within=canvas.zones == PERIPHERAL_ZONE)
 

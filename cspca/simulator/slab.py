@@ -27,6 +27,7 @@ class Slab:
     t2w: np.ndarray
     adc: np.ndarray
     fat: np.ndarray
+    water: np.ndarray
     zones: np.ndarray
     grades: np.ndarray
     rectum_mm: np.ndarray
@@ -46,12 +47,12 @@ def draw_slab(rng: np.random.Generator, site: Site, has_cancer: bool) -> Slab:
     offset = np.clip(rng.normal(0, (5, 8, 4)), -room.clip(0), room.clip(0))
     voxels = _canvas_voxels(rng, grid, offset)
     labels = canvas.labels.take(voxels)
-    t2w, adc, fat = _textured(rng, grid, canvas.tissues, labels)
+    maps = _textured(rng, grid, canvas.tissues, labels)
     grades = np.array([tissue.grade for tissue in canvas.tissues], dtype=np.uint8)
     behind, aside = (_centred(grid, axis) + offset[axis] for axis in (1, 2))
     rectum_mm = np.hypot(behind[:, None] - np.interp(0, canvas_module.HEAD, pelvis.rectum_back), aside)
     zones = canvas.zones.take(voxels[:, _LAYERS // 2])
-    return Slab(grid, t2w, adc, fat, zones, grades[labels[:, _LAYERS // 2]], rectum_mm, pelvis.coil)
+    return Slab(grid, *maps, zones, grades[labels[:, _LAYERS // 2]], rectum_mm, pelvis.coil)
 
 
 def _grid(rng: np.random.Generator, site: Site, prostate: Prostate) -> Grid:
@@ -91,12 +92,12 @@ def _canvas_voxels(rng: np.random.Generator, grid: Grid, offset: np.ndarray) -> 
 
 def _textured(
     rng: np.random.Generator, grid: Grid, tissues: list[Tissue], labels: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     table = np.array(tissues, dtype=np.float32) / _LAYERS
     mixed = table.take(labels[:, 0], axis=0)
     for layer in range(1, _LAYERS):
         mixed += table.take(labels[:, layer], axis=0)
-    t2w, adc, fat, grain, patches, strands, dots, _ = np.moveaxis(mixed, -1, 0)
+    t2w, adc, fat, grain, patches, strands, dots, water, _ = np.moveaxis(mixed, -1, 0)
 
     def field(low_mm: float, high_mm: float) -> np.ndarray:
         return smooth_noise(rng, grid.shape, grid.voxel_mm, rng.uniform(low_mm, high_mm))
@@ -106,4 +107,4 @@ def _textured(
     spots = np.clip((field(1.6, 3) - rng.uniform(1.3, 2)) * 2, 0, 1)
     signal = np.maximum(t2w * np.exp(texture) + strands * lines + dots * spots, 0.3 * t2w)
     # Glandular tissue is bright on T2W and diffuses freely, so the two textures go together.
-    return signal, adc * np.exp(0.4 * texture + 0.06 * field(3, 6)), fat
+    return signal, adc * np.exp(0.4 * texture + 0.06 * field(3, 6)), fat, water

@@ -67,4 +67,4 @@ class Tissues:
     def dense(self, adc: float, grade: int = 0) -> Tissue:
         """Cellular tissue, whether cancer or its mimic: dark on T2W and slow to diffuse."""
         t2w = min(self.transition.t2w * self._rng.uniform(0.65, 1.05), self._rng.uniform(0.33, 0.48))
-        return Tissue(t2w, adc, grain=0.08, patches=0.1, grade=grade)
+        return Tissue(t2w, adc, grain=0.08, patches=0.1, water=self._rng.uniform(0.95, 1.35), grade=grade)

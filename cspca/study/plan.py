@@ -15,7 +15,14 @@ MAX_JOBS = 20_000
 HELD_OUT = "test"
 
 # Spelt out, because importing the networks takes seconds. A test holds these equal to the real ones.
-PARAMETERS = {"migf_nnunet": 9.5e6, "nnunet": 7.1e6, "unet": 31.8e6, "mamba": 9.8e6, "migf_mamba": 18.7e6}
+PARAMETERS = {
+    "migf_nnunet": 9.5e6,
+    "nnunet": 7.1e6,
+    "unet": 31.8e6,
+    "mamba": 9.8e6,
+    "migf_mamba": 18.7e6,
+    "compact": 1.8e6,
+}
 SCENARIOS = (
     *("ideal", "missing_t2w", "missing_hbv", "missing_adc"),
     *("artifact_t2w", "artifact_hbv", "artifact_adc"),

@@ -1,41 +1,71 @@
 """Choosing a head by how it ranks cases, which moving the threshold cannot imitate."""
 
-from typing import Any
+from collections.abc import Sequence
 
-from cspca.workflows.selection import MostSpecific
+import numpy as np
+from monai.engines import SupervisedEvaluator
 
-RESIDUAL_SHARES = (1.0, 0.75, 0.5, 0.25)
+from analysis.errors import InputError
+from analysis.metrics import auroc_placements
+from cspca.workflows.selection import MostSpecific, Selection
+
+_STANDARD_ERRORS = 2
+"""What one patient alone contributes to a difference is never more than one standard error of it."""
 
 
-class BestRanking(MostSpecific):
-    """The best tune AUROC among the epochs that hold sensitivity at the threshold, epoch 0 included.
+def choose_head(
+    rule: str, evaluator: SupervisedEvaluator, sensitivity_loss: float, start_from: object = None
+) -> Selection:
+    rules = {"best_ranking": BestRanking, "most_specific": MostSpecific}
+    if rule not in rules:
+        raise InputError(f"a recipe's selection must be one of {', '.join(rules)}, not {rule!r}")
+    return rules[rule](evaluator, sensitivity_loss, start_from)
 
-    An epoch that loses a cancer is offered again with a share of its residual, which lies between that head
-    and the backbone. Training itself goes on from the whole residual.
+
+def ranks_worse(
+    scores: Sequence[float], others: Sequence[float], labels: Sequence[float], tolerance: float
+) -> bool:
+    """Whether the AUROC of `scores` is lower by more than `tolerance` and two of DeLong's standard errors."""
+    classes = zip(auroc_placements(scores, labels), auroc_placements(others, labels), strict=True)
+    changes = [ours - theirs for ours, theirs in classes]
+    if min(map(len, changes)) < 2:
+        return False
+    error = np.sqrt(sum(change.var(ddof=1) / len(change) for change in changes))
+    return bool(changes[0].mean() + _STANDARD_ERRORS * error < -tolerance)
+
+
+class BestRanking(Selection):
+    """The latest epoch that the tune set does not show to rank cases worse than its best one.
+
+    AUROC is the mean specificity over all matched sensitivities, and the mean sensitivity over all matched
+    specificities, of which `sensitivity_loss` may be lost. Epoch 0 is the untrained head, or `start_from`.
     """
 
-    def consider(self, epoch: int) -> None:
-        network: Any = self.evaluator.network
-        weight = network.head.output.weight.detach()
-        whole = weight.clone()
-        for share in RESIDUAL_SHARES:
-            weight.copy_(share * whole)  # The last layer has no bias, so this scales the residual.
-            super().consider(epoch)
-            self.history[epoch] = self.history[epoch] | {"residual_share": share}
-            if epoch == 0 or self._holds_sensitivity(self.history[epoch]):
-                break
-        weight.copy_(whole)
+    def __init__(
+        self, evaluator: SupervisedEvaluator, sensitivity_loss: float, start_from: object = None
+    ) -> None:
+        super().__init__(evaluator)
+        self.fine_tuning = start_from is not None
+        self.sensitivity_loss = sensitivity_loss
 
     def is_better(self, candidate: dict[str, float], best: dict[str, float]) -> bool:
-        new, old = ((round(each["auroc"], 9), each["specificity"]) for each in (candidate, best))
-        return self._holds_sensitivity(candidate) and new > old
+        # A head in use is replaced only by one that does at least as well.
+        if self.fine_tuning and not candidate["auroc"] > self.history[0]["auroc"]:
+            return False
+        if np.isnan(candidate["auroc"]):
+            return True
+        leader = max(self.history, key=lambda epoch: self.history[epoch]["auroc"])
+        latest = self.evaluator.state.metric_details["scores"]
+        return not ranks_worse(
+            latest["score"], self.case_scores[leader], latest["label"], self.sensitivity_loss
+        )
 
     def verdict(self) -> str:
+        if self.epoch == 0 and self.fine_tuning:
+            return "The head is unchanged: no epoch ranked the tune set's cases better."
         if self.epoch == 0:
-            kept_head = "The head is unchanged" if self.fine_tuning else "The untrained head is kept"
-            return f"{kept_head}: no epoch ranked the tune set's cases better while holding sensitivity."
-        bare, kept = self.history[0], self.history[self.epoch]
-        return (
-            f"{super().verdict()} Its AUROC went from {bare['auroc']:.3f} to {kept['auroc']:.3f}, "
-            f"with {kept['residual_share']:.0%} of the residual."
-        )
+            return "The untrained head is kept: every epoch ranked the tune set's cases clearly worse."
+        before, after = self.history[0]["auroc"], self.history[self.epoch]["auroc"]
+        if np.isnan(after):
+            return f"The tune set lacks a class to choose by, so the last epoch ({self.epoch}) is kept."
+        return f"Kept epoch {self.epoch}. On the tune set, which chose it: AUROC {before:.3f} -> {after:.3f}."

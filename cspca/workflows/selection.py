@@ -10,25 +10,33 @@ from monai.engines import SupervisedEvaluator
 from scipy import special
 
 from analysis import metrics
-from analysis.decision import critical_threshold, min_voxels
+from analysis.decision import critical_threshold, min_voxels, tuned_threshold
 from analysis.masks import dice
 from cspca.networks import Backbone
 from cspca.workflows import ranks
-from cspca.workflows.inferer import log_odds
+from cspca.workflows.inferer import lesion_maps
 from cspca.workflows.settings import number_between
+
+_EVEN_ODDS = 0.5
+_MOST_EXTREME_LOG_ODDS = 15
+"""Beyond this, a probability in float32 is 0 or 1."""
 
 
 def study_log_odds(engine: Engine) -> np.ndarray:
-    """The maps of the one study that an evaluator has just seen, with padding at minus infinity."""
+    """The maps of the one study that an evaluator has just seen."""
     state: Any = engine.state
-    return np.where(state.batch["study"].inside, log_odds(state.output["pred"])[0].cpu().numpy(), -np.inf)
+    return lesion_maps(state.output["pred"], state.batch)
 
 
 class ScoreTuneSet:
-    """An evaluator's handler. It leaves metrics at `threshold` in the state, beside each case's score."""
+    """An evaluator's handler. It leaves metrics in the state, beside each case's score.
 
-    def __init__(self, threshold: float, min_volume_mm3: float) -> None:
-        self.threshold_logit = special.logit(number_between("threshold", threshold, 0, 1))
+    With a null `threshold`, the model gets its own, at which about `sensitivity` of the cancers are flagged.
+    """
+
+    def __init__(self, threshold: float | None, min_volume_mm3: float, sensitivity: float = 0.9) -> None:
+        self.threshold = None if threshold is None else number_between("threshold", threshold, 0, 1)
+        self.sensitivity = number_between("sensitivity", sensitivity, 0, 1)
         self.min_volume_mm3 = min_volume_mm3
         self.rows: list[dict[str, float]] = []
 
@@ -43,21 +51,29 @@ class ScoreTuneSet:
         scores = [critical_threshold(each, min_size) for each in maps]
         row = {"label": engine.state.batch["prepared"].label, "dice": np.nan}
         if study.lesion is not None and study.lesion.any():
-            found, truth = maps[0] > self.threshold_logit, study.lesion > 0
+            found, truth = maps[0] > special.logit(self.threshold or _EVEN_ODDS), study.lesion > 0
             row["dice"] = float(dice((found & truth).sum(), found.sum(), truth.sum()))
         self.rows.append(row | dict(zip(("score", "bare_score"), scores, strict=False)))
 
     def _summarise(self, engine: Any) -> None:
         table = pd.DataFrame(ranks.gather_shares(self.rows))
-        flagged, cancer = table["score"] > self.threshold_logit, table["label"] == 1
+        cancer = table["label"] == 1
+        threshold = self.threshold or self._own_threshold(table["score"], cancer)
+        flagged = table["score"] > special.logit(threshold)
         found = {  # NaN where the tune set lacks the class.
             "dice": float(table["dice"].mean()),
             "auroc": metrics.auroc(table["score"], cancer) if cancer.nunique() == 2 else np.nan,
+            "threshold": threshold,
             "sensitivity": float(flagged[cancer].mean()),
             "specificity": float((~flagged)[~cancer].mean()),
         }
         engine.state.metrics = found | {"detection": float(pd.Series(found)[["dice", "auroc"]].mean())}
         engine.state.metric_details["scores"] = table.drop(columns="dice").to_dict("list")
+
+    def _own_threshold(self, scores: pd.Series, cancer: pd.Series) -> float:
+        if (level := tuned_threshold(scores, cancer, self.sensitivity)) is None:
+            return _EVEN_ODDS
+        return float(special.expit(np.clip(level, -_MOST_EXTREME_LOG_ODDS, _MOST_EXTREME_LOG_ODDS)))
 
 
 def _learned(network: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -73,6 +89,7 @@ class Selection:
     def __init__(self, evaluator: SupervisedEvaluator) -> None:
         self.evaluator = evaluator
         self.history: dict[int, dict[str, float]] = {}
+        self.case_scores: dict[int, list[float]] = {}
         self.epoch = 0
         self.scores: dict[str, list[float]] = {}
         self.parameters: dict[str, torch.Tensor] = {}
@@ -80,9 +97,15 @@ class Selection:
     def consider(self, epoch: int) -> None:
         self._evaluate()
         self.history[epoch] = self.evaluator.state.metrics
+        self.case_scores[epoch] = self.evaluator.state.metric_details["scores"]["score"]
         if not self.parameters or self.is_better(self.history[epoch], self.history[self.epoch]):
             self.epoch, self.scores = epoch, self.evaluator.state.metric_details["scores"]
             self.parameters = _learned(self.evaluator.network)
+
+    @property
+    def threshold(self) -> float:
+        """That of the kept epoch."""
+        return self.history[self.epoch]["threshold"]
 
     def _evaluate(self) -> None:
         ranks.share_buffers(self.evaluator.network)
@@ -98,7 +121,9 @@ class Selection:
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("history", "epoch", "scores", "parameters")}
+        return {
+            name: getattr(self, name) for name in ("history", "case_scores", "epoch", "scores", "parameters")
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -120,7 +145,7 @@ class BestDetection(Selection):
 
 
 class MostSpecific(Selection):
-    """The head's rule. Epoch 0 is the untrained head, which is the backbone itself, or `start_from`."""
+    """The paper's rule for a head. Epoch 0 is the untrained head, which is the backbone itself, or `start_from`."""
 
     def __init__(
         self, evaluator: SupervisedEvaluator, sensitivity_loss: float, start_from: object = None
