@@ -13,6 +13,7 @@ from cspca.data.volume import Volume
 TIE_BREAK = 1e-3
 """Far below a voxel and far above a header's rounding, so ties fall one way however a file is stored."""
 _MAX_TILT_DEGREES = 60
+_SAME_VOXEL = 0.05
 
 sub_grid = Grid.sub_grid
 
@@ -54,6 +55,14 @@ def resampled(volume: Volume, grid: Grid, *, nearest: bool = False) -> np.ndarra
     if nearest:
         grid = replace(grid, origin=tuple(np.add(grid.origin, TIE_BREAK).tolist()))
     return grid.take(volume.array, volume.grid, nearest=nearest)
+
+
+def same_lattice(part: Grid, whole: Grid) -> bool:
+    """Whether each voxel of `part` is one of `whole` or its continuation, in any axis order."""
+    steps = np.linalg.inv(whole.affine) @ part.affine
+    is_reordering = np.array_equal(np.abs(np.rint(steps[:3, :3])).sum(axis=0), np.ones(3))
+    corners = whole.to_indices(part.corners_lps()) + 0.5
+    return is_reordering and bool(np.abs(corners - np.rint(corners)).max() < _SAME_VOXEL)
 
 
 def reach(source: Grid, grid: Grid) -> np.ndarray:

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 from scipy import ndimage
+from scipy.spatial import KDTree
 
 from analysis.errors import InputError
 from analysis.grid import Grid
-from analysis.masks import CORNERS_TOUCH
+from analysis.masks import CORNERS_TOUCH, components
 from cspca.data.geometry import resampled, trimmed
+from cspca.data.sources import SEGMENT_MARK
 from cspca.data.volume import Volume
 
 WARNING = "warning: "
@@ -17,6 +19,9 @@ WARNING = "warning: "
 _GLAND_ML = (3, 500)
 _SPECK_SHARE = 0.1
 _LEAST_BOX_FILL = 1 / 3
+_MAX_LESION_SHARE = 0.9
+_CLEAR_OF_GLAND_MM = 5.0
+"""Of PI-CAI's 232 lesions, 231 come within 3 mm of their gland mask."""
 _WHOLE_NUMBER_TOLERANCE = 1e-3
 
 
@@ -68,6 +73,35 @@ def shape_warnings(gland: Volume) -> list[str]:
     if fill >= _LEAST_BOX_FILL:
         return []
     return [f"{WARNING}the gland mask is not shaped like a prostate: it fills only {fill:.0%} of its box"]
+
+
+def check_not_the_gland(lesion: Volume, gland: Volume) -> None:
+    if (
+        lesion.array.size * lesion.grid.voxel_mm3
+        < _MAX_LESION_SHARE * gland.array.sum() * gland.grid.voxel_mm3
+    ):
+        return
+    if (share := np.mean(resampled(lesion, gland.grid, nearest=True)[gland.array] > 0)) > _MAX_LESION_SHARE:
+        raise InputError(
+            f"{lesion.name}: the lesion mask covers {share:.0%} of the gland in {gland.name}; if it holds the"
+            f" gland too, end its path in the manifest with {SEGMENT_MARK} and the lesion's name or value"
+        )
+
+
+def stray_lesion_warnings(lesion: Volume, gland: Volume) -> list[str]:
+    """A mask whose array was flipped, or whose header is another series', mostly lands beside the gland."""
+    in_gland, notes = resampled(gland, lesion.grid, nearest=True), []
+    for piece in components(lesion.array > 0, structure=CORNERS_TOUCH):
+        if (share := piece.values(in_gland).mean()) >= 0.5:
+            continue
+        place = f"has only {share:.0%} of itself in"
+        if not share:
+            rim = np.argwhere(gland.array & ~ndimage.binary_erosion(gland.array))
+            gap = KDTree(gland.grid.to_lps(rim)).query(lesion.grid.to_lps(piece.indices))[0].min()
+            place = f"lies {gap:.0f} mm clear of" if gap > _CLEAR_OF_GLAND_MM else "lies just outside"
+        size = piece.size * lesion.grid.voxel_mm3
+        notes.append(f"{WARNING}a lesion of {size:,.0f} mm3 {place} the gland; look at both masks")
+    return sorted(notes)
 
 
 def voxels_on_scan(lesion: Volume, scan: Grid) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Putting a study's sequences and masks on one grid around the gland."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -10,11 +10,12 @@ import SimpleITK as sitk
 from analysis.errors import InputError
 from analysis.grid import Grid
 from analysis.prepared import PHANTOM_MARK, SEQUENCES, PreparedStudy
-from cspca.data import masks, signals
+from cspca.data import alignment, masks, signals
+from cspca.data.closeup import Closeup, detail
 from cspca.data.dicom.series import Catalogue, list_series
 from cspca.data.field import grown_to_cover, place_field
 from cspca.data.gaps import NO_GAPS, Gaps
-from cspca.data.geometry import reach, resampled, trimmed, upright
+from cspca.data.geometry import reach, resampled, same_lattice, trimmed, upright
 from cspca.data.images import read_volume
 from cspca.data.limits import check_voxels
 from cspca.data.manifest import Case
@@ -22,6 +23,7 @@ from cspca.data.volume import Volume
 
 _LEAST_COVERAGE = 0.9
 _UNREMARKABLE_COVERAGE = 0.99
+_SURROUNDINGS_VOXELS = np.array([2, 8, 8])
 
 
 @dataclass(frozen=True)
@@ -108,13 +110,21 @@ def prepare_images(
     grid = _target_grid(images, preparation, cover)
     gland = resampled(images.gland, grid, nearest=True).astype(bool)
     inside, coverage_notes = _inside(images, grid)
-    if not (gland & inside).any():
-        raise InputError(f"{images.gland.name}: the gland falls between voxels of {grid.voxel_mm} mm")
-    signal, signal_notes = _signal(images.scans, grid, inside, gland)
+    signal = _signal(images, grid, inside, gland)
+    shifts, signal_notes = _compared(images)
+    if shifts:
+        images = _moved(images, shifts)
+        inside, coverage_notes = _inside(images, grid)
+        signal = _signal(images, grid, inside, gland)
+    if "adc" in signal:
+        unit, factor = signals.adc_unit(images.scans["adc"], signal["adc"][gland & inside])
+        signal["adc"] *= factor
+        signal_notes += [f"adc: converted from {unit} to 1e-6 mm2/s"] * (factor != 1)
 
     lesion = lesion_voxels = None
     lesion_notes = []
     if images.lesion:
+        masks.check_not_the_gland(images.lesion, images.gland)
         lesion = resampled(images.lesion, grid, nearest=True)
         lesion_voxels = masks.voxels_on_scan(images.lesion, t2w.grid)
         lesion_notes = masks.lesion_losses(images.lesion, grid, inside)
@@ -134,6 +144,7 @@ def prepare_images(
             *signal_notes,
             *masks.shape_warnings(images.gland),
             *coverage_notes,
+            *(masks.stray_lesion_warnings(images.lesion, images.gland) if images.lesion else ()),
             *lesion_notes,
         ),
     )
@@ -167,16 +178,43 @@ def _inside(images: StudyImages, grid: Grid) -> tuple[np.ndarray, list[str]]:
     return inside, notes
 
 
-def _signal(
-    scans: dict[str, Volume], grid: Grid, inside: np.ndarray, gland: np.ndarray
-) -> tuple[dict[str, np.ndarray], list[str]]:
-    signal = {name: np.where(inside, resampled(scan, grid), 0) for name, scan in scans.items()}
-    in_gland = {name: values[gland & inside] for name, values in signal.items()}
+def _signal(images: StudyImages, grid: Grid, inside: np.ndarray, gland: np.ndarray) -> dict[str, np.ndarray]:
+    if not (seen := np.flatnonzero(gland & inside)).size:
+        raise InputError(f"{images.gland.name}: the gland falls between voxels of {grid.voxel_mm} mm")
+    signal = {name: resampled(scan, grid) for name, scan in images.scans.items()}
+    in_gland = {name: values.take(seen) for name, values in signal.items()}
+    for name, scan in images.scans.items():
+        signal[name][~inside] = 0
+        negative_share = np.count_nonzero(signal[name] < 0) / np.count_nonzero(inside)
+        signals.check_not_normalised(name, scan, negative_share, in_gland[name])
+    signals.check_distinct(images.scans, in_gland)
+    return signal
+
+
+def _compared(images: StudyImages) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Check that each sequence shows this gland as it should. Gives the shifts that align them, and notes."""
+    scans = images.scans
+    closeup = Closeup.of(scans["t2w"], images.gland)
+    views = {name: closeup.view(scan) for name, scan in scans.items()}
+    details = {name: detail(view) for name, view in views.items()}
+    surroundings = closeup.widened(_SURROUNDINGS_VOXELS).grid
     for name, scan in scans.items():
-        signals.check_not_normalised(name, scan, signal[name][inside], in_gland[name])
-    signals.check_diffusion_order(scans, in_gland)
-    if "adc" not in scans:
-        return signal, []
-    unit, factor = signals.adc_unit(scans["adc"], in_gland["adc"])
-    signal["adc"] *= factor
-    return signal, [] if factor == 1 else [f"adc: converted from {unit} to 1e-6 mm2/s"]
+        signals.check_shows_anatomy(name, trimmed(scan) or scan, surroundings)
+    signals.check_diffusion(scans, closeup.core(), views, details)
+    if "adc" in scans:
+        signals.adc_unit(
+            scans["adc"], views["adc"][closeup.gland]
+        )  # What is no ADC at all is refused as such.
+    shifts = alignment.shifts(closeup, scans, details)
+    notes = signals.gradient_warnings(closeup, views)
+    return shifts, [*notes, alignment.shift_note(shifts)] if shifts else notes
+
+
+def _moved(images: StudyImages, shifts: dict[str, np.ndarray]) -> StudyImages:
+    """A lesion that was drawn on the voxels of a diffusion image goes with that image."""
+    scans = images.scans | {name: alignment.moved(images.scans[name], mm) for name, mm in shifts.items()}
+    lesion = images.lesion
+    if lesion and not same_lattice(lesion.grid, images.scans["t2w"].grid):
+        drawn_on = [name for name in shifts if same_lattice(lesion.grid, images.scans[name].grid)]
+        lesion = alignment.moved(lesion, shifts[drawn_on[0]]) if drawn_on else lesion
+    return replace(images, scans=scans, lesion=lesion)

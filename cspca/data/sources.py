@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 SERIES_MARK = "#series="
+SEGMENT_MARK = "#segment="
 IMAGE_SUFFIXES = (".nii.gz", ".nii", ".mha", ".nrrd")
 
 

@@ -5,9 +5,11 @@ import zipfile
 import nibabel as nib
 import numpy as np
 import SimpleITK as sitk
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from analysis.grid import Grid
+from analysis.prepared import SEQUENCES
 from cspca.data.manifest import Case
 from cspca.data.preparation import Preparation
 from cspca.data.sources import Source
@@ -15,6 +17,7 @@ from cspca.data.sources import Source
 SMALL = Preparation(spacing_mm=(3, 1, 1), field=(16, 48, 48))
 CENTRE = np.array([31.0, -18.0, 47.0])
 LESION_CENTRE = CENTRE + np.array([-7.0, 6.0, 2.0])
+PROSTATEX_CONTRAST = [-0.132, 0.362, -0.229]
 _RAMPS = {"t2w": (400, (3, 1, 2)), "hbv": (90, (-0.5, 0.2, -0.3)), "adc": (1300, (6, 3, 4))}
 
 
@@ -89,6 +92,13 @@ def assert_same_study(found, expected):
         np.testing.assert_array_equal(getattr(found, name), getattr(expected, name), err_msg=name)
     for name, values in expected.signal.items():
         np.testing.assert_allclose(found.signal[name], values, atol=2e-4 * values.max(), err_msg=name)
+
+
+def lesion_contrast(study):
+    """T2W, HBV and ADC against the 5 mm ring inside the gland, by SciPy alone."""
+    lesion = study.lesion > 0
+    ring = (ndimage.distance_transform_edt(~lesion, study.grid.voxel_mm) <= 5) & ~lesion & study.gland
+    return [study.signal[name][lesion].mean() / study.signal[name][ring].mean() - 1 for name in SEQUENCES]
 
 
 def zipped(folder, path):

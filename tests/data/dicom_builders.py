@@ -41,11 +41,13 @@ def doubled_b(datasets):
     return datasets
 
 
-def b800_of(multi_b):
-    highest = [dataset for dataset in multi_b if dataset.SequenceName == "*ep_b800t"]
-    return np.stack(
-        [dataset.pixel_array for dataset in sorted(highest, key=lambda d: d.ImagePositionPatient[2])]
-    )
+def at_b(multi_b, b_value):
+    chosen = [dataset for dataset in multi_b if dataset.SequenceName == f"*ep_b{b_value}t"]
+    return sorted(chosen, key=lambda dataset: dataset.ImagePositionPatient[2])
+
+
+def shell_of(multi_b, b_value):
+    return np.stack([dataset.pixel_array for dataset in at_b(multi_b, b_value)])
 
 
 def enhanced(datasets):

@@ -22,11 +22,11 @@ from tests.data.dicom_builders import (
     SIEMENS_B,
     T2W,
     assert_is,
-    b800_of,
     changed,
     doubled_b,
     enhanced,
     save,
+    shell_of,
 )
 
 
@@ -51,7 +51,7 @@ def test_the_highest_b_value_is_taken_and_recorded(tmp_path, slices, by_itk, as_
     volume = read_volume(
         save(tmp_path, slices(ADC) + ([enhanced(multi_b)] if as_enhanced else multi_b)), "hbv"
     )
-    np.testing.assert_array_equal(volume.array, b800_of(multi_b))
+    np.testing.assert_array_equal(volume.array, shell_of(multi_b, 800))
     assert_same_grid(volume.grid, Grid.of(by_itk[ADC]))
     assert volume.notes[0].endswith("b=1600 taken from 100, 800, 1600")
 
@@ -91,7 +91,7 @@ def test_b800_is_taken_only_when_it_is_named(tmp_path, slices):
         InputError, match=r"found no hbv among series 6 .*: diffusion up to b=800 only, series 7"
     ):
         read_volume(Source(tmp_path), "hbv")
-    np.testing.assert_array_equal(read_volume(Source(tmp_path, "6"), "hbv").array, b800_of(multi_b))
+    np.testing.assert_array_equal(read_volume(Source(tmp_path, "6"), "hbv").array, shell_of(multi_b, 800))
 
 
 def test_an_adc_map_within_its_diffusion_series_is_told_apart(tmp_path, slices, by_itk):

@@ -23,6 +23,10 @@ HALF_A_SLICE_MM = 1.5
 FAULTY_GLAND = "11050_1001070"
 
 
+def losses(result):
+    return [warning for warning in result.warnings if "look at both masks" not in warning]
+
+
 def paint(folder, gland_path):
     """A T2W on the mask's own grid, and diffusion on a coarser one."""
     reader = sitk.ImageFileReader()
@@ -33,9 +37,8 @@ def paint(folder, gland_path):
     folder.mkdir(parents=True, exist_ok=True)
     for name, level, shrink in (("t2w", 200, 1), ("hbv", 50, 4), ("adc", 1200, 4)):
         columns, rows, slices = reader.GetSize()
-        image = sitk.GetImageFromArray(
-            np.full((slices, rows // shrink, columns // shrink), level, np.min_scalar_type(level))
-        )
+        row = np.linspace(level, 1.2 * level, columns // shrink).astype(np.min_scalar_type(level))
+        image = sitk.GetImageFromArray(np.tile(row, (slices, rows // shrink, 1)))
         image.SetSpacing(np.multiply(reader.GetSpacing(), (shrink, shrink, 1)).tolist())
         image.SetOrigin(reader.GetOrigin())
         image.SetDirection(reader.GetDirection())
@@ -87,13 +90,13 @@ def test_all_27_cancers_stay_positive_and_no_lesion_is_lost_in_silence(results):
         study = PreparedStudy.load(result.path)
         on_scan = np.column_stack(np.unravel_index(study.scan_lesion_voxels, study.scan_grid.shape))
         assert np.linalg.norm(study.scan_grid.to_lps(on_scan.mean(axis=0)) - shapes.GetCentroid(1)) < 0.5
-        if not result.warnings:
+        if not losses(result):
             assert (
                 np.linalg.norm(centroid(study.lesion, study.grid) - shapes.GetCentroid(1)) < HALF_A_SLICE_MM
             )
             kept_mm3 = np.count_nonzero(study.lesion) * study.grid.voxel_mm3
             assert kept_mm3 == pytest.approx(shapes.GetPhysicalSize(1), rel=0.3)
-    warned = {case_id for case_id, result in results.items() if result.warnings}
+    warned = {case_id for case_id, result in results.items() if losses(result)}
     assert warned == {"10110_1000110", "10482_1000490", FAULTY_GLAND}
 
 
@@ -109,7 +112,8 @@ def test_a_mask_on_the_diffusion_grid_keeps_its_place(results, case_id):
 
 
 def test_the_faulty_gland_is_reported(results):
-    shape, loss = results[FAULTY_GLAND].warnings
+    shape, gap, loss = results[FAULTY_GLAND].warnings
+    assert "lies 52 mm clear of the gland" in gap
     assert "is not shaped like a prostate" in shape
     assert "is lost: it lies outside the field" in loss
 

@@ -6,7 +6,6 @@ import pytest
 import SimpleITK as sitk
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import ndimage
 
 from analysis.errors import InputError
 from analysis.grid import Grid
@@ -15,12 +14,14 @@ from cspca.data.preparation import Preparation, prepare_study
 from tests.data.builders import (
     CENTRE,
     LESION_CENTRE,
+    PROSTATEX_CONTRAST,
     SMALL,
     assert_same_grid,
     assert_same_study,
     ball,
     centroid,
     grid_around,
+    lesion_contrast,
     positions,
     ramp,
     saved_case,
@@ -75,7 +76,8 @@ def test_any_grids_and_axis_orders_give_the_true_signal(
 
 def test_a_scan_at_the_target_spacing_is_not_blurred(prepare):
     images = study_images()
-    noise = np.random.default_rng(0).integers(100, 900, images["t2w"].GetSize()[::-1]).astype(np.int16)
+    noise = ramp("t2w", Grid.of(images["t2w"]))
+    noise = (noise + np.random.default_rng(0).integers(-90, 90, noise.shape)).astype(np.int16)
     study = prepare(images, t2w=with_values(images["t2w"], lambda _: noise))
     indices = np.rint(study.scan_grid.to_indices(positions(study.grid)[study.inside])).astype(int)
     np.testing.assert_allclose(study.signal["t2w"][study.inside], noise[tuple(indices.T)], atol=0.05)
@@ -134,7 +136,7 @@ def test_the_field_ignores_the_lesion_and_reports_it_lost(prepare):
     assert study.grid == prepare().grid
     assert not study.lesion.any()
     np.testing.assert_array_equal(study.scan_lesion(), lesion)
-    assert study.notes == ("warning: a lesion of 54 mm3 is lost: it lies outside the field or scan",)
+    assert "warning: a lesion of 54 mm3 is lost: it lies outside the field or scan" in study.notes
 
 
 def test_a_clipped_lesion_is_reported_with_its_share(prepare):
@@ -142,8 +144,8 @@ def test_a_clipped_lesion_is_reported_with_its_share(prepare):
     wider = replace(field, size=(52, 48, 16))
     lesion = np.zeros(wider.shape, np.uint8)
     lesion[8, 20:25, 45:49] = 1
-    assert prepare(lesion=wider.image(lesion)).notes == (
-        "warning: a lesion of 60 mm3 is clipped: 25.0% of it lies outside the field or scan",
+    assert prepare(lesion=wider.image(lesion)).notes[-1] == (
+        "warning: a lesion of 60 mm3 is clipped: 25.0% of it lies outside the field or scan"
     )
 
 
@@ -290,12 +292,7 @@ class TestProstateX:
         assert np.argwhere(study.lesion)[:, 2].mean() < np.argwhere(study.gland)[:, 2].mean()  # On the right.
 
     def test_the_lesion_has_its_known_contrast(self, prostatex_study):
-        study, lesion = prostatex_study, prostatex_study.lesion > 0
-        ring = (ndimage.distance_transform_edt(~lesion, study.grid.voxel_mm) <= 5) & ~lesion & study.gland
-        contrast = [
-            study.signal[name][lesion].mean() / study.signal[name][ring].mean() - 1 for name in SEQUENCES
-        ]
-        assert contrast == pytest.approx([-0.132, 0.362, -0.229], abs=0.001)
+        assert lesion_contrast(prostatex_study) == pytest.approx(PROSTATEX_CONTRAST, abs=0.001)
 
     def test_other_axis_orders_and_sub_boxes_give_the_same_study(
         self, prepare, prostatex_study, prostatex_images
