@@ -6,6 +6,7 @@ from analysis.errors import InputError
 from cspca.data.layouts import dicom, nnunet, picai, prostate158
 from cspca.data.manifest import Case, cohort_problems, read_manifest
 from cspca.data.sources import files_below
+from cspca.data.workbooks import WORKBOOK_SUFFIXES
 
 _LAYOUTS = (picai.find_cases, nnunet.find_cases, prostate158.find_cases, dicom.find_cases)
 
@@ -23,8 +24,11 @@ def index_cases(source: Path) -> list[Case]:
 def read_dataset(path: Path) -> tuple[list[Case], list[str]]:
     """The cases that can be read, and all that keeps them from being used as a cohort."""
     path = path.expanduser()
-    if (path / "manifest.csv").is_file():
-        return read_manifest(path / "manifest.csv")
+    for name in ("manifest.csv", "manifest.xlsx"):
+        if (path / name).is_file():
+            return read_manifest(path / name)
+    if path.suffix.lower() in WORKBOOK_SUFFIXES and path.is_file():
+        return read_manifest(path)
     if path.is_file() and path.suffix.lower() != ".zip" and not prostate158.is_table(path):
         return read_manifest(path)
     return _read_layout(path)

@@ -7,6 +7,7 @@ from analysis.errors import InputError
 
 MAX_VOXELS = 1024 * 1024 * 256
 MAX_TABLE_BYTES = 64 * 2**20
+MAX_WORKBOOK_CELLS = 2_000_000
 MAX_DICOM_FILE_BYTES = 2**30
 MAX_ARCHIVE_BYTES = 64 * 2**30
 

@@ -1,4 +1,4 @@
-"""Reading CSV tables as people and spreadsheets save them."""
+"""Reading CSV and Excel tables as people and spreadsheets save them."""
 
 import csv
 import io
@@ -13,6 +13,7 @@ from analysis.errors import InputError
 from analysis.files import unescape_cell
 from cspca.data.limits import MAX_TABLE_BYTES, check_bytes
 from cspca.data.sources import Source
+from cspca.data.workbooks import WORKBOOK_SUFFIXES, read_sheets
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 50
@@ -98,6 +99,12 @@ def _lines(text: str, delimiter: str, *, strict: bool) -> Iterator[tuple[int, li
 
 
 def _find_header(path: Path, key: str) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        for sheet in read_sheets(path):
+            for place, (_, cells) in enumerate(sheet[:_MAX_TITLE_ROWS]):
+                if _letters(key) in map(_letters, cells):
+                    return cells, iter(sheet[place + 1 :])
+        raise InputError(f"{path}: no sheet has a header row with a {key} column")
     text = read_text(path)
     for delimiter in _DELIMITERS:
         for place, (_, cells) in enumerate(islice(_lines(text, delimiter, strict=False), _MAX_TITLE_ROWS)):
