@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import pandas as pd
@@ -12,9 +13,11 @@ from analysis.errors import InputError
 from analysis.files import read_table, write_table
 from cspca.data.cohort import PreparedCase, prepare_cohort
 from cspca.data.dataset import read_dataset
+from cspca.data.dicom.series import list_series
 from cspca.data.gaps import Gaps
 from cspca.data.preparation import Preparation
-from cspca.data.thumbnails import STUDIES_PER_SHEET, draw_sheet
+from cspca.data.repeats import settled
+from cspca.data.thumbnails import STUDIES_PER_SHEET, draw_repeats, draw_sheet
 
 _LABEL_NAMES = {1: "positive", 0: "negative", None: "unknown"}
 
@@ -41,6 +44,9 @@ def run(arguments: argparse.Namespace) -> int:
             cases, preparation, arguments.cache_dir or scratch, gaps=gaps, log_warnings=False
         )
         _draw_sheets(arguments.out, results)
+    catalogue = lru_cache(maxsize=4)(list_series)
+    repeats = [each for result in results if not result.path for each in settled(result.case, catalogue)[1]]
+    draw_repeats(arguments.out, repeats)
     found = list(_study_problems(results))
     write_table(table, _table(results, found))
     problems += [

@@ -4,13 +4,17 @@ import argparse
 import logging
 import tempfile
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from analysis.errors import InputError
 from analysis.files import write_table
 from cspca.data.dataset import index_cases
+from cspca.data.dicom.series import list_series
 from cspca.data.manifest import Case, manifest_table
-from cspca.data.sources import Source
+from cspca.data.repeats import RULES, Repeat, settled
+from cspca.data.sources import EITHER, Source
+from cspca.data.thumbnails import draw_repeats
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             f"--{mask}", metavar="FILE", help=f"the {mask} masks, such as 'masks/{_CASE_ID}_{mask}.nii.gz'"
         )
+    parser.add_argument(
+        "--prefer",
+        choices=RULES,
+        help="where a sequence was scanned twice, and no mask says which series counts",
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace a different manifest at --out")
 
 
@@ -38,7 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
     for mask in ("gland", "lesion"):
         if pattern := getattr(arguments, mask):
             cases = _with_masks(cases, mask, pattern)
+    cases, repeats = _settled(cases, arguments.prefer)
     _write(arguments.out, cases, overwrite=arguments.overwrite)
+    _report_repeats(repeats, arguments.out.with_name(f"{arguments.out.stem}-choices"))
     for name, consequence in _WITHOUT.items():
         _report_gap(f"no {name}, and {consequence}", [case for case in cases if name not in case.sources])
     unmasked = [case for case in cases if not case.lesion]
@@ -53,14 +64,35 @@ def run(arguments: argparse.Namespace) -> int:
 def _with_masks(cases: list[Case], mask: str, pattern: str) -> list[Case]:
     if len(cases) > 1 and _CASE_ID not in pattern:
         raise InputError(f"--{mask} {pattern}: there are {len(cases)} studies, so the path needs {_CASE_ID}")
-    paths = [Path(pattern.replace(_CASE_ID, case.case_id)).expanduser() for case in cases]
-    if not any(path.exists() for path in paths):
-        raise InputError(f"--{mask} {pattern}: matches no file; looked first for {paths[0]}")
-    sources = [Source(path) if path.exists() else None for path in paths]
+    named = [Source.from_cell(pattern.replace(_CASE_ID, case.case_id), Path()) for case in cases]
+    named = [replace(source, path=source.path.expanduser()) for source in named]
+    sources = [source if source.path.exists() else None for source in named]
+    if not any(sources):
+        raise InputError(f"--{mask} {pattern}: matches no file; looked first for {named[0].path}")
     return [
         replace(case, gland=source) if mask == "gland" else replace(case, lesion=source)
         for case, source in zip(cases, sources, strict=True)
     ]
+
+
+def _settled(cases: list[Case], rule: str | None) -> tuple[list[Case], list[Repeat]]:
+    catalogue = lru_cache(maxsize=4)(list_series)
+    results = [
+        settled(case, catalogue, rule)
+        if any(EITHER in source.series for source in case.sources.values())
+        else (case, [])
+        for case in cases
+    ]
+    return [case for case, _ in results], [repeat for _, repeats in results for repeat in repeats]
+
+
+def _report_repeats(repeats: list[Repeat], folder: Path) -> None:
+    draw_repeats(folder, repeats)
+    for repeat in repeats:
+        lines = "".join(f"\n  {series} {series.details}" for series in repeat.series.values())
+        logger.warning("%s: choose the %s in the manifest:%s", repeat.case_id, repeat.sequence, lines)
+    if repeats:
+        logger.warning("Those series are pictured in %s. `--prefer latest` settles them all", folder)
 
 
 def _write(path: Path, cases: list[Case], *, overwrite: bool) -> None:

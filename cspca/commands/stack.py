@@ -4,6 +4,7 @@ import os
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,10 @@ from analysis.errors import InputError
 from analysis.files import write_table
 from cspca.data import masks
 from cspca.data.dataset import load_dataset
+from cspca.data.dicom.series import list_series
 from cspca.data.geometry import resampled
-from cspca.data.images import read_volume
 from cspca.data.manifest import Case, manifest_table
+from cspca.data.reading import read_volumes
 from cspca.data.sources import Source
 from cspca.data.stacks import write_stack
 
@@ -50,12 +52,14 @@ def run(arguments: Namespace) -> int:
 def _stack(case: Case, out: Path) -> Case:
     if case.t2w is None:
         raise InputError("no t2w is named")
-    volumes = {name: read_volume(source, name) for name, source in case.sources.items()}
+    volumes, faults = read_volumes(case, cache(list_series))
+    if faults:
+        raise InputError("; ".join(dict.fromkeys(faults)))
     t2w, name = volumes.pop("t2w"), f"{case.case_id}.nii.gz"
     drawn = {kind: masks.as_mask(volumes.pop(kind)) for kind in _MASK_FOLDERS if kind in volumes}
     if lesion := drawn.get("lesion"):
         masks.voxels_on_scan(lesion, t2w.grid)  # Refuses one that would come out empty, and so negative.
-    write_stack(out / name, t2w, {key: resampled(volume, t2w.grid) for key, volume in volumes.items()})
+    write_stack(out / name, t2w, volumes)
     paths = dict.fromkeys(["t2w", *volumes], out / name)
     for kind, mask in drawn.items():
         paths[kind] = out / _MASK_FOLDERS[kind] / name

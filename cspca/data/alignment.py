@@ -10,6 +10,8 @@ from analysis.errors import InputError
 from cspca.data.closeup import Closeup
 from cspca.data.volume import Volume
 
+MOVED = "diffusion: moved"
+"""What the note of a study starts with if it was corrected."""
 ORDINARY_MM = 3.0
 """Distortion alone sets diffusion this far from the T2W, and networks are trained on such studies."""
 _TOLERATED_MM = 3.5
@@ -87,7 +89,7 @@ def shift_note(shifts_mm: dict[str, np.ndarray]) -> str:
         lps = ", ".join(f"{round(mm, 1) + 0:.1f}" for mm in shift)
         names_by_move.setdefault(f"{np.linalg.norm(shift):.1f} mm (LPS {lps})", []).append(name.upper())
     moves = ", and ".join(f"{' and '.join(names)} by {move}" for move, names in names_by_move.items())
-    return f"diffusion: moved {moves} to match the T2W"
+    return f"{MOVED} {moves} to match the T2W"
 
 
 def _hbv_shift(
@@ -137,8 +139,8 @@ def _check_same_gland(
     continuity = [core.likeness(details[name], np.roll(details[name], 1, axis=0)) for name in ("t2w", "adc")]
     if min(continuity) >= _ANATOMY_ACROSS_SLICES:
         raise InputError(
-            f"{scans['adc'].name}: does not show the gland of {scans['t2w'].name}, neither in place nor within"
-            " 15 mm; is it another study's, or is its header wrong?"
+            f"{scans['adc'].name}: does not show the gland of {scans['t2w'].name}, neither in place nor"
+            " within 15 mm; is it another study's, or is its header wrong?"
         )
 
 

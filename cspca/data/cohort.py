@@ -14,9 +14,9 @@ from typing import Any
 from tqdm import tqdm
 
 from analysis.errors import InputError
-from analysis.prepared import FORMAT_VERSION, PreparedStudy
+from analysis.prepared import PreparedStudy
 from cspca.data.dicom.series import list_series
-from cspca.data.digests import content_digest, scan_digest, text_digest
+from cspca.data.digests import content_digest, readers_digest, scan_digest, text_digest
 from cspca.data.gaps import NO_GAPS, Gaps
 from cspca.data.manifest import Case
 from cspca.data.masks import warnings_in
@@ -25,8 +25,6 @@ from cspca.data.preparation import Preparation, checked_label, prepare_images, r
 
 logger = logging.getLogger(__name__)
 
-_RECIPE_VERSION = 1
-"""Raise this when the same files and settings would be prepared differently."""
 _MAX_DEFAULT_WORKERS = 8
 _MEMO_NAME = "files_read.json"
 
@@ -75,7 +73,10 @@ def prepare_cohort(
 
 
 class _Cache:
-    """Each entry is one file, `<key>-<scan digest>.npz`, so it is there whole or not at all."""
+    """Each entry is one file, `<key>-<scan digest>.npz`, so it is there whole or not at all.
+
+    One that expires is no longer found by its key, but stays for the runs that point at it.
+    """
 
     def __init__(self, folder: Path, preparation: Preparation, gaps: Gaps, memo: FileMemo) -> None:
         self._folder = folder
@@ -89,8 +90,10 @@ class _Cache:
 
     def prepare(self, case: Case) -> PreparedCase:
         with suppress(Exception):  # Reading the study afresh mends the entry or names the fault.
-            if not self._gaps.faults(case) and (path := self._entries.get(self._key(case))):
-                return _result(case, path, **self._memo.of(path, _stored_facts))
+            if path := self._entries.get(self._key(case)):
+                facts = dict(self._memo.of(path, _stored_facts))
+                if not self._gaps.faults(case.having(facts.pop("sequences"))):
+                    return _result(case, path, **facts)
         try:
             images = read_study(case, self._catalogue, self._gaps)
             study = prepare_images(images, self._preparation)
@@ -107,16 +110,19 @@ class _Cache:
         return _result(case, path, **_facts(study))
 
     def _key(self, case: Case) -> str:
-        content = {name: (self._digest(source.path), source.series) for name, source in case.sources.items()}
+        content = {
+            name: [*map(self._digest, source.files), source.choice] for name, source in case.sources.items()
+        }
         if case.gland is None and self._gaps.gland_finder:
-            content["gland"] = (self._gaps.gland_finder.digest, "")
-        recipe = (_RECIPE_VERSION, FORMAT_VERSION, asdict(self._preparation), content)
+            content["gland"] = [self._gaps.gland_finder.digest]
+        recipe = (readers_digest(), asdict(self._preparation), content)
         return text_digest(json.dumps(recipe))[:32]
 
 
 def _stored_facts(path: Path) -> dict[str, Any]:
     """Loading the whole entry tests its checksums."""
-    return _facts(PreparedStudy.load(path))
+    study = PreparedStudy.load(path)
+    return _facts(study) | {"sequences": list(study.signal)}
 
 
 def _facts(study: PreparedStudy) -> dict[str, Any]:

@@ -1,15 +1,20 @@
 """Hashes of content, which do not change when files are moved, renamed or touched."""
 
 import hashlib
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
+from analysis import grid, masks, nifti, prepared
 from cspca.data.geometry import upright
 from cspca.data.sources import files_below
 from cspca.data.volume import Volume
 
 _SAMPLES_PER_ROW = 128
+_ANALYSIS_MODULES = (grid, masks, nifti, prepared)
+_LIBRARIES = ("nibabel", "pydicom", "SimpleITK")
 
 
 def content_digest(path: Path) -> str:
@@ -18,6 +23,17 @@ def content_digest(path: Path) -> str:
         return text_digest("".join(sorted(map(content_digest, files_below(path)))))
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+@cache
+def readers_digest() -> str:
+    """The hash of the code that reads and prepares studies, and of its libraries' versions.
+
+    Unlike a version number, it cannot be forgotten when a reader is mended.
+    """
+    own = [*Path(__file__).parent.rglob("*.py"), *(Path(str(each.__file__)) for each in _ANALYSIS_MODULES)]
+    digests = sorted(text_digest(file.read_text(encoding="utf-8")) for file in own)
+    return text_digest("".join([*digests, *map(version, _LIBRARIES)]))
 
 
 def text_digest(text: str) -> str:

@@ -22,7 +22,7 @@ def trimmed(volume: Volume) -> Volume | None:
     """The smallest box that holds every non-zero voxel, or `None` if there is none."""
     box = bounding_box(volume.array)
     array = volume.array[box]
-    return replace(volume, array=array, grid=volume.grid.cropped(box)) if array.size else None
+    return replace(volume, array=array, grid=volume.grid.cropped(box), undefined=None) if array.size else None
 
 
 def upright(t2w: Volume) -> Volume:
@@ -55,6 +55,12 @@ def resampled(volume: Volume, grid: Grid, *, nearest: bool = False) -> np.ndarra
     if nearest:
         grid = replace(grid, origin=tuple(np.add(grid.origin, TIE_BREAK).tolist()))
     return grid.take(volume.array, volume.grid, nearest=nearest)
+
+
+def coincide(first: Grid, second: Grid) -> bool:
+    """Whether the same index means the same voxel in both, allowing for rounding in their headers."""
+    gap = second.to_indices(first.corners_lps()) - second.to_indices(second.corners_lps())
+    return first.size == second.size and bool(np.abs(gap).max() < 0.25)
 
 
 def same_lattice(part: Grid, whole: Grid) -> bool:

@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import pandas as pd
 
@@ -50,6 +51,11 @@ class Case:
     def sources(self) -> dict[str, Source]:
         """The images and masks that are named, by column."""
         return {name: source for name in IMAGE_COLUMNS if (source := getattr(self, name))}
+
+    def having(self, sequences: Container[str]) -> Self:
+        """With the source of the HBV or ADC also named for the other, if that was computed from it."""
+        hbv = self.hbv or (self.adc if "hbv" in sequences else None)
+        return replace(self, hbv=hbv, adc=self.adc or (self.hbv if "adc" in sequences else None))
 
 
 def read_manifest(path: Path) -> tuple[list[Case], list[str]]:

@@ -16,9 +16,9 @@ from cspca.data.dicom.series import Catalogue, list_series
 from cspca.data.field import grown_to_cover, place_field
 from cspca.data.gaps import NO_GAPS, Gaps
 from cspca.data.geometry import reach, resampled, same_lattice, trimmed, upright
-from cspca.data.images import read_volume
 from cspca.data.limits import check_voxels
 from cspca.data.manifest import Case
+from cspca.data.reading import MASKS, read_volumes
 from cspca.data.volume import Volume
 
 _LEAST_COVERAGE = 0.9
@@ -68,15 +68,14 @@ def prepare_study(
 
 def read_study(case: Case, catalogue: Catalogue, gaps: Gaps = NO_GAPS) -> StudyImages:
     """Read every file of the study, and report the faults of all of them together."""
-    volumes: dict[str, Volume] = {}
+    volumes, read_faults = read_volumes(case, catalogue)
+    faults = [*gaps.faults(case.having(volumes)), *read_faults]
     lesion = None
-    faults = gaps.faults(case)
-    for name, source in case.sources.items():
+    for name in filter(volumes.__contains__, MASKS):
         try:
-            volumes[name] = read_volume(source, name, catalogue)
             if name == "gland":
                 volumes[name] = masks.as_gland(volumes[name])
-            if name == "lesion":
+            else:
                 lesion = masks.as_mask(volumes[name])
                 checked_label(case, lesion is not None)
         except InputError as error:
@@ -85,12 +84,16 @@ def read_study(case: Case, catalogue: Catalogue, gaps: Gaps = NO_GAPS) -> StudyI
         raise InputError("; ".join(dict.fromkeys(faults)))
     if gaps.gland_finder and "gland" not in volumes:
         volumes["gland"] = gaps.gland_finder(volumes["t2w"])
-    notes = tuple(f"{name}: {note}" for name, volume in volumes.items() for note in volume.notes)
+    notes = tuple(_note_on(name, note) for name, volume in volumes.items() for note in volume.notes)
     scans = {name: volumes[name] for name in SEQUENCES if name in volumes}
     notes += tuple(
         f"{masks.WARNING}the study has no {name.upper()}" for name in SEQUENCES if name not in scans
     )
     return StudyImages(scans, volumes["gland"], lesion, "lesion" in volumes, notes)
+
+
+def _note_on(column: str, note: str) -> str:
+    return masks.WARNING * note.startswith(masks.WARNING) + f"{column}: {note.removeprefix(masks.WARNING)}"
 
 
 def checked_label(case: Case, mask_has_lesion: bool) -> int:
@@ -116,6 +119,8 @@ def prepare_images(
         images = _moved(images, shifts)
         inside, coverage_notes = _inside(images, grid)
         signal = _signal(images, grid, inside, gland)
+    for scan in images.scans.values():
+        signals.check_defined(scan, images.gland)
     if "adc" in signal:
         unit, factor = signals.adc_unit(images.scans["adc"], signal["adc"][gland & inside])
         signal["adc"] *= factor

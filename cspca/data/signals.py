@@ -7,14 +7,17 @@ from scipy import ndimage
 
 from analysis.errors import InputError
 from analysis.grid import Grid
+from analysis.masks import CORNERS_TOUCH
 from analysis.prepared import PHANTOM_MARK
 from cspca.data.closeup import Closeup
+from cspca.data.geometry import resampled
 from cspca.data.masks import WARNING
 from cspca.data.volume import Volume
 
 _GLAND_ADC = (400, 3000)
 _ADC_UNITS = {"1e-6 mm2/s": 1.0, "1e-3 mm2/s": 1e3, "mm2/s": 1e6}
 _MAX_NEGATIVE_SHARE = 0.1
+_MAX_UNDEFINED_SHARE = 0.2
 _SAMPLE_MM, _SAMPLES_AVERAGED = 2.0, 3
 _LEAST_CONTINUITY = 0.15
 """Real scans have 0.75 or more, and noise has 0 give or take 0.03."""
@@ -42,7 +45,7 @@ def check_not_normalised(sequence: str, scan: Volume, negative_share: float, in_
 
 
 def check_shows_anatomy(sequence: str, scan: Volume, around_gland: Grid) -> None:
-    """However noisy a scan is, each slice resembles the next. Resampled noise does too, so this is as stored."""
+    """However noisy a scan is, each slice resembles the next. `scan` is as stored, not resampled."""
     order = np.argsort(np.round(scan.grid.voxel_mm, 2)[::-1], kind="stable")[::-1]  # The thickest axis first.
     steps = [max(1, round(_SAMPLE_MM / mm)) for mm in scan.grid.voxel_mm]
     box = scan.grid.box_around(around_gland)
@@ -57,6 +60,18 @@ def check_shows_anatomy(sequence: str, scan: Volume, around_gland: Grid) -> None
     smooth = ndimage.uniform_filter(sample, (1, _SAMPLES_AVERAGED, _SAMPLES_AVERAGED))
     if _correlation(smooth[:-1], smooth[1:]) < _LEAST_CONTINUITY:
         raise InputError(f"{scan.name}: the {sequence.upper()} shows only noise around the gland")
+
+
+def check_defined(scan: Volume, gland: Volume) -> None:
+    """The background's NaN may reach into the gland's rim, as its zeros do. A hole in the gland may not."""
+    if scan.undefined is None:
+        return
+    in_gland = resampled(gland, scan.grid, nearest=True) > 0
+    pieces, _ = ndimage.label(scan.undefined, CORNERS_TOUCH)
+    within = np.bincount(pieces[in_gland], minlength=pieces.max() + 1)[1:]
+    is_hole = 2 * within > np.bincount(pieces.ravel())[1:]
+    if is_hole.any() or within.sum() > _MAX_UNDEFINED_SHARE * in_gland.sum():
+        raise InputError(f"{scan.name}: holds NaN or infinity in {within.sum():,} voxels of the gland")
 
 
 def check_distinct(scans: dict[str, Volume], in_gland: dict[str, np.ndarray]) -> None:

@@ -1,13 +1,22 @@
 """Where an image is kept, and how a manifest's cell says so."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 SERIES_MARK = "#series="
 SEGMENT_MARK = "#segment="
-IMAGE_SUFFIXES = (".nii.gz", ".nii", ".mha", ".nrrd")
+B_MARK = "#b="
+EITHER = " or "
+"""Joins the candidates in a cell where the choice is still to be made."""
+TOGETHER = "+"
+"""Joins the segments, or series of them, that make one mask."""
+IMAGE_SUFFIXES = (".nii.gz", ".nii", ".mha", ".mhd", ".nrrd")
+_MARKS = (SERIES_MARK, SEGMENT_MARK, B_MARK)
+_DATA_FILE = re.compile(rb"^\s*ElementDataFile\s*=\s*(.*?)\s*$", re.IGNORECASE | re.MULTILINE)
+_MAX_HEADER_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -17,11 +26,18 @@ class Source:
     path: Path
     series: str = ""
     """A DICOM series number or UID. Without one, the series is chosen by its header."""
+    segment: str = ""
+    """The name or number of a mask's segment. Without one, segments are chosen by their names and codes."""
+    b_value: str = ""
+    """The b-value to take from a diffusion scan, which is computed if it was not acquired."""
 
     @classmethod
     def from_cell(cls, cell: str, folder: Path) -> Self:
-        path, _, series = cell.partition(SERIES_MARK)
-        return cls(folder / path.strip().replace("\\", "/"), series.strip())
+        path, *rest = re.split(f"({'|'.join(_MARKS)})", cell)
+        stated = dict(zip(rest[::2], rest[1::2], strict=True))
+        return cls(
+            folder / path.strip().replace("\\", "/"), *(stated.get(mark, "").strip() for mark in _MARKS)
+        )
 
     def to_cell(self, folder: Path) -> str:
         # A link to a file keeps its own name, because the suffix gives the format.
@@ -31,11 +47,44 @@ class Source:
         return path.as_posix() + self._selector
 
     @property
+    def is_dicom(self) -> bool:
+        return self.path.is_dir() or not image_stem(self.path)
+
+    @property
+    def files(self) -> list[Path]:
+        """The path, and the files beside it that are read with it."""
+        if self.is_dicom:
+            return [self.path]
+        bval = b_value_file(self.path)
+        beside = (bval, bval.with_suffix(".bvec"), voxel_file(self.path))
+        return [self.path, *(file for file in beside if file and file.is_file())]
+
+    @property
+    def choice(self) -> str:
+        """All that is said beyond the path."""
+        return self._selector.removeprefix(SERIES_MARK)
+
+    @property
     def _selector(self) -> str:
-        return SERIES_MARK + self.series if self.series else ""
+        values = (self.series, self.segment, self.b_value)
+        return "".join(mark + value for mark, value in zip(_MARKS, values, strict=True) if value)
 
     def __str__(self) -> str:
         return f"{self.path}{self._selector}"
+
+
+def b_value_file(path: Path) -> Path:
+    return path.with_name(f"{image_stem(path)}.bval")
+
+
+def voxel_file(path: Path) -> Path | None:
+    """The file that an .mhd header names. It is looked for only beside the header, wherever that points."""
+    if path.suffix.lower() != ".mhd" or not path.is_file():
+        return None
+    with path.open("rb") as stream:
+        named = _DATA_FILE.search(stream.read(_MAX_HEADER_BYTES))
+    name = os.fsdecode(named[1]).removeprefix("./") if named else ""
+    return path.parent / name if re.fullmatch(r"[^/\\]+", name) and name.upper() != "LOCAL" else None
 
 
 def image_stem(path: Path) -> str | None:

@@ -7,15 +7,22 @@ import numpy as np
 
 from analysis.errors import InputError
 from analysis.prepared import PHANTOM_MARK, SEQUENCES
+from cspca.data.diffusion import COMPUTED
+from cspca.data.geometry import resampled
 from cspca.data.volume import Volume
 
-_MARK = re.compile(r"cspca (?:phantom )?stack: (\S+)")
+_MARK = re.compile(r"cspca (?:phantom )?stack: (\S+)(?: computed: (\S+))?")
 
 
 def stacked_sequences(description: str) -> list[str]:
     """What each volume holds, from a NIfTI's `descrip`: "-" for a gap, and nothing if it is no stack."""
     match = _MARK.fullmatch(description)
     return match[1].split(",") if match else []
+
+
+def stack_notes(description: str, sequence: str) -> tuple[str, ...]:
+    match = _MARK.fullmatch(description)
+    return (f"{COMPUTED} before it was stacked",) * bool(match and sequence in (match[2] or "").split(","))
 
 
 def volume_index(description: str, sequence: str, path: Path) -> int:
@@ -25,10 +32,11 @@ def volume_index(description: str, sequence: str, path: Path) -> int:
     return names.index(sequence)
 
 
-def write_stack(path: Path, t2w: Volume, aligned: dict[str, np.ndarray]) -> None:
-    """`aligned` holds the diffusion sequences on the T2W's grid."""
-    arrays = aligned | {"t2w": t2w.array}
+def write_stack(path: Path, t2w: Volume, diffusion: dict[str, Volume]) -> None:
+    arrays = {name: resampled(volume, t2w.grid) for name, volume in diffusion.items()} | {"t2w": t2w.array}
     volumes = [arrays.get(name, np.zeros(t2w.grid.shape)) for name in SEQUENCES]
     mark = PHANTOM_MARK if t2w.description.startswith(PHANTOM_MARK) else "cspca"
     names = ",".join(name if name in arrays else "-" for name in SEQUENCES)
+    computed = [name for name, each in diffusion.items() if any(n.startswith(COMPUTED) for n in each.notes)]
+    names += f" computed: {','.join(computed)}" * bool(computed)
     t2w.grid.write_nifti(path, np.stack(volumes, dtype=np.float32), f"{mark} stack: {names}")

@@ -1,19 +1,28 @@
-"""A sheet of prepared studies with their masks, for seeing at a glance that they line up."""
+"""Pictures for checking at a glance: prepared studies with their masks, and series to choose between."""
 
 import math
+import re
+import textwrap
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from analysis.errors import InputError
 from analysis.files import written_whole
 from analysis.prepared import SEQUENCES, PreparedStudy
+from cspca.data.dicom.stack import read_series
+from cspca.data.geometry import upright
+from cspca.data.repeats import Repeat
+from cspca.data.sources import SERIES_MARK
 
 STUDIES_PER_SHEET = 48
 _STUDIES_PER_ROW = 4
 _PANEL_INCHES, _TITLE_INCHES, _HEADING_INCHES = 1.3, 0.25, 0.35
+_REPEAT_INCHES = 4
 _GLAND_COLOUR, _LESION_COLOUR = "#00d0ff", "#ff9500"
 _ADC_WINDOW = (0, 3000)
 
@@ -36,6 +45,30 @@ def draw_sheet(path: Path, studies: Sequence[tuple[str, Path]]) -> None:
         _draw_study(axes, title, PreparedStudy.load(file))
     with written_whole(path) as scratch:
         figure.savefig(scratch)
+
+
+def draw_repeats(folder: Path, repeats: Sequence[Repeat]) -> None:
+    """One picture for each choice that is open, with the middle slice of each series that fits."""
+    for stale in folder.glob("choose-*.png"):
+        stale.unlink()
+    for repeat in repeats:
+        figure = Figure(
+            figsize=(_REPEAT_INCHES * len(repeat.series), _REPEAT_INCHES + 0.6), facecolor="black"
+        )
+        for axes, (name, series) in zip(
+            figure.subplots(1, len(repeat.series)), repeat.series.items(), strict=True
+        ):
+            title = f"{SERIES_MARK}{name}: {series.description}\n{textwrap.fill(series.details, 50)}"
+            with suppress(InputError):  # A series that cannot be read is shown as a blank.
+                volume = upright(read_series(series))
+                middle, (_, row_mm, column_mm) = volume.array[len(volume.array) // 2], volume.grid.voxel_mm
+                axes.imshow(middle, cmap="gray", vmax=np.percentile(middle, 99.5), aspect=row_mm / column_mm)
+            axes.set_title(title, color="white", size=8, parse_math=False)
+            axes.set_axis_off()
+        safe_id = re.sub(r"[^\w.-]", "_", repeat.case_id)[:200]  # `check` goes on past ids that name no file.
+        figure.subplots_adjust(0.01, 0.01, 0.99, 0.87, wspace=0.02)
+        with written_whole(folder / f"choose-{safe_id}-{repeat.sequence}.png") as scratch:
+            figure.savefig(scratch)
 
 
 def _draw_study(axes: Axes, title: str, study: PreparedStudy) -> None:

@@ -15,6 +15,15 @@ _MAX_SKEW = 3e-3
 
 
 @dataclass(frozen=True)
+class Identity:
+    """Whose image it is, by its DICOM header. An empty field is unknown."""
+
+    patient_id: str = ""
+    study_uid: str = ""
+    frame_of_reference: str = ""
+
+
+@dataclass(frozen=True)
 class Volume:
     """Finite voxels on a grid with perpendicular axes."""
 
@@ -24,19 +33,36 @@ class Volume:
     """Where it came from, for messages."""
     description: str = ""
     notes: tuple[str, ...] = ()
+    identity: Identity = Identity()
+    undefined: np.ndarray | None = None
+    """Where a diffusion map held NaN or infinity, and now holds 0."""
 
     def image(self) -> sitk.Image:
         return self.grid.image(self.array)
 
 
 def checked_volume(
-    array: np.ndarray, affine: np.ndarray, name: str, description: str = "", notes: tuple[str, ...] = ()
+    array: np.ndarray,
+    affine: np.ndarray,
+    name: str,
+    description: str = "",
+    notes: tuple[str, ...] = (),
+    *,
+    is_fitted: bool = False,
 ) -> Volume:
-    """`array` runs (slice, row, column), and `affine` maps (column, row, slice) to LPS millimetres."""
+    """`array` runs (slice, row, column), and `affine` maps (column, row, slice) to LPS millimetres.
+
+    An image that `is_fitted` to the signal may be undefined where there is none.
+    """
     if array.dtype.kind not in "uif":
         raise InputError(f"{name}: holds colour or complex values, not one number per voxel")
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        raise InputError(f"{name}: holds NaN or infinity in {np.count_nonzero(~np.isfinite(array)):,} voxels")
+    undefined = None
+    if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+        undefined, array = ~finite, np.where(finite, array, 0)
+        fault = f"NaN or infinity in {np.count_nonzero(undefined):,} voxels"
+        if not is_fitted:
+            raise InputError(f"{name}: holds {fault}")
+        notes = (*notes, f"{fault} taken as no signal")
     spacing = np.linalg.norm(affine[:3, :3], axis=0)
     if not (np.isfinite(affine).all() and spacing.all()):
         raise InputError(f"{name}: its header gives no usable voxel size or position")
@@ -55,4 +81,5 @@ def checked_volume(
         origin=tuple(affine[:3, 3].tolist()),
         direction=tuple(polar(direction)[0].ravel().tolist()),
     )
-    return Volume(array.astype(array.dtype.newbyteorder("="), copy=False), grid, name, description, notes)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    return Volume(array, grid, name, description, notes, undefined=undefined)

@@ -48,7 +48,7 @@ class Cohort:
         if self.path is None:
             return self
         cases = sorted(load_dataset(self.path), key=lambda case: case.case_id)
-        paths = list({source.path for case in cases for source in case.sources.values()})
+        paths = list({file for case in cases for source in case.sources.values() for file in source.files})
         with ThreadPoolExecutor() as pool:
             contents = dict(zip(paths, pool.map(partial(_content, memo), paths), strict=True))
         training = text_digest(json.dumps([_described(case, contents) for case in cases]))
@@ -64,5 +64,7 @@ def _content(memo: FileMemo, path: Path) -> str:
 
 
 def _described(case: Case, contents: dict[Path, str]) -> list[object]:
-    images = {name: (contents[source.path], source.series) for name, source in case.sources.items()}
+    images = {
+        name: (*map(contents.get, source.files), source.choice) for name, source in case.sources.items()
+    }
     return [case.case_id, case.patient_id, case.label, case.grade, case.fold, images]

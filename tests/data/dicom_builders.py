@@ -31,6 +31,14 @@ def changed(datasets, **attributes):
     return datasets
 
 
+def rebranded(datasets, description="DWI", maker="", **attributes):
+    """Without any of Siemens' hints at what the slices are."""
+    for dataset in datasets:
+        dataset.remove_private_tags()
+    plain = {"SequenceName": "", "ProtocolName": "", "ImageType": ["ORIGINAL", "PRIMARY", "M"]}
+    return changed(datasets, SeriesDescription=description, Manufacturer=maker, **plain | attributes)
+
+
 def item(**attributes):
     return changed([Dataset()], **attributes)
 
@@ -41,9 +49,13 @@ def doubled_b(datasets):
     return datasets
 
 
+def height(dataset):
+    return dataset.ImagePositionPatient[2]
+
+
 def at_b(multi_b, b_value):
     chosen = [dataset for dataset in multi_b if dataset.SequenceName == f"*ep_b{b_value}t"]
-    return sorted(chosen, key=lambda dataset: dataset.ImagePositionPatient[2])
+    return sorted(chosen, key=height)
 
 
 def shell_of(multi_b, b_value):

@@ -2,6 +2,8 @@ import errno
 import multiprocessing
 import os
 import shutil
+import subprocess
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -12,9 +14,11 @@ import numpy as np
 import pytest
 
 from analysis.errors import InputError
+from analysis.files import write_table
 from analysis.prepared import PreparedStudy
 from cspca.data import cohort, memo
 from cspca.data.cohort import prepare_cohort
+from cspca.data.manifest import manifest_table
 from cspca.data.preparation import prepare_study
 from tests.data.builders import SMALL, assert_same_study, saved_case, stored_as, study_images, with_values
 
@@ -122,6 +126,31 @@ def test_a_file_that_was_just_written_is_not_remembered(tmp_path):
     assert files.of(path, lambda path: path.read_text()) == "new"
     files.save()
     assert not (tmp_path / "memo.json").exists()
+
+
+def test_a_change_in_the_file_beside_an_image_is_noticed(prepare, tmp_path):
+    case = saved_case(tmp_path, study_images(), ".mhd")
+    before = PreparedStudy.load(prepare(case).path)
+    (2 * np.fromfile(tmp_path / "a_hbv.raw", np.float32)).tofile(tmp_path / "a_hbv.raw")
+    np.testing.assert_array_equal(
+        PreparedStudy.load(prepare(case).path).signal["hbv"], 2 * before.signal["hbv"]
+    )
+
+
+def test_entries_expire_when_a_reader_changes_and_stay_for_stored_runs(prepare, case, tmp_path, pytestconfig):
+    old = prepare(case).path
+    for package in ("analysis", "cspca"):
+        shutil.copytree(pytestconfig.rootpath / package, tmp_path / package)
+    with (tmp_path / "analysis/nifti.py").open("a") as reader:
+        reader.write("\n_stored = read_voxels\nread_voxels = lambda *a: _stored(*a) * 2\n")
+    write_table(tmp_path / "manifest.csv", manifest_table([case], tmp_path))
+    script = (
+        "from cspca.data import cohort, dataset; cases = dataset.load_dataset('.');"
+        f"print(cohort.prepare_cohort(cases, cohort.{SMALL}, 'cache')[0].path)"
+    )
+    new = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).strip()
+    before, after = (PreparedStudy.load(path).signal["hbv"] for path in (old, tmp_path / new))
+    np.testing.assert_array_equal(after, 2 * before)
 
 
 def test_other_settings_get_their_own_entry(prepare, case):

@@ -1,5 +1,6 @@
 """`cspca index` and `cspca check`, as they are typed."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -53,6 +54,23 @@ def test_a_choice_of_series_is_asked_for_and_an_edited_manifest_is_kept(tmp_path
     assert manifest.read_text() == edited
     assert main([*index, "--overwrite"]) == 0
     assert manifest.read_text() != edited
+
+
+def test_two_series_are_shown_by_time_and_picture_and_one_rule_settles_them(
+    tmp_path, real_data, capsys, caplog
+):
+    index = ["index", str(real_data / "prostatex/ProstateX-0001.zip"), "--overwrite"]
+    assert main(index) == 0
+    assert main(["check", "."]) == 1
+    for said in (caplog.text, capsys.readouterr().out):
+        assert re.search(r"series 6 \(.*?\) at 11:43:36, 384x384x19 voxels of 0.5x0.5x3 mm", said)
+        assert re.search(r"series 10 \(.*?\) at 11:52:25", said)
+    for folder in ("manifest-choices", "cspca-check"):
+        left, right = np.hsplit(imread(tmp_path / folder / "choose-ProstateX-0001-t2w.png")[100:, :, 0], 2)
+        assert min(left.std(), right.std()) > 0.1
+    for rule, number in (("earliest", "6"), ("latest", "10")):
+        assert main([*index, "--prefer", rule]) == 0
+        assert load_dataset(tmp_path)[0].t2w.series == number
 
 
 @pytest.mark.parametrize(

@@ -96,9 +96,16 @@ def test_a_missing_slice_is_named(real_data):
         read_volume(Source(real_data / "prostatex/missing-slice.zip"), "hbv")
 
 
-def test_a_repeated_slice_is_named(tmp_path, slices):
-    with pytest.raises(InputError, match="a slice is repeated: 004 and 019 have the same position"):
-        read_volume(save(tmp_path, [*slices(ADC), slices(ADC)[4]]), "adc")
+@pytest.mark.parametrize("copies", [slice(4, 5), slice(None)], ids=["one slice", "all"])
+def test_slices_that_were_exported_twice_count_once(tmp_path, slices, by_itk, copies):
+    again = changed(slices(ADC)[copies], SOPInstanceUID="1.2.3")
+    assert_is(read_volume(save(tmp_path, slices(ADC) + again), "adc"), by_itk[ADC])
+
+
+def test_another_image_at_a_slices_position_is_named(tmp_path, slices):
+    other = changed(slices(ADC)[4:5], PixelData=slices(ADC)[5].PixelData)
+    with pytest.raises(InputError, match="a slice is repeated: 004 and 019 have the same position but other"):
+        read_volume(save(tmp_path, slices(ADC) + other), "adc")
 
 
 @pytest.mark.parametrize(

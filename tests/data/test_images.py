@@ -212,6 +212,27 @@ def test_four_times_the_largest_picai_scan_is_read(tmp_path):
     assert read_image(tmp_path / "a.mha").GetSize() == (2048, 2048, 27)
 
 
+@pytest.mark.parametrize("compress", [False, True])
+def test_an_mhd_is_read_with_the_voxels_beside_it(tmp_path, compress):
+    sitk.WriteImage(GRID.image(VALUES), path := tmp_path / "a b.mhd", compress)
+    assert_is_the_image(read_image(path))
+    (voxels,) = tmp_path.glob("*raw")
+    voxels.write_bytes(voxels.read_bytes()[:-20])
+    with pytest.raises(InputError, match=r"a b.mhd: cannot be read; it may be truncated"):
+        read_image(path)
+    voxels.unlink()
+    with pytest.raises(InputError, match=f"its voxels are in {voxels.name}, which is not beside it"):
+        read_image(path)
+
+
+def test_an_mhd_cannot_name_a_file_in_another_folder(tmp_path):
+    sitk.WriteImage(GRID.image(VALUES), tmp_path / "a.mhd")
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/a.mhd").write_text((tmp_path / "a.mhd").read_text().replace("a.raw", "../a.raw"))
+    with pytest.raises(InputError, match="in one file beside it"):
+        read_image(tmp_path / "sub/a.mhd")
+
+
 def test_a_file_of_another_kind_is_refused(tmp_path):
     np.savez(tmp_path / "softmax.npz", VALUES)
     with pytest.raises(InputError, match=r"softmax.npz: is not NIfTI, MHA or NRRD"):

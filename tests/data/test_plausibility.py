@@ -1,5 +1,7 @@
 """Images and masks that can be read, but are not what their column says."""
 
+import re
+
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -9,7 +11,14 @@ from analysis.grid import Grid
 from analysis.prepared import SEQUENCES
 from cspca.data.masks import warnings_in
 from cspca.data.preparation import Preparation, prepare_study
-from tests.data.builders import centroid, lesion_contrast, positions, saved_case, with_values
+from tests.data.builders import (
+    PROSTATEX_CONTRAST,
+    centroid,
+    lesion_contrast,
+    positions,
+    saved_case,
+    with_values,
+)
 from tests.data.dicom_builders import MULTI_B, shell_of
 
 
@@ -54,6 +63,21 @@ def test_an_endorectal_coil_is_accepted_at_any_scale_and_reported(prepare, prost
     low, high = (prepare(t2w=near_coil("t2w", 10), hbv=near_coil("hbv", scale)) for scale in (10, 60))
     assert lesion_contrast(low) == pytest.approx(lesion_contrast(high), abs=1e-4)
     assert "as with an endorectal coil" in warnings_in(high.notes)[0]
+
+
+def test_nan_is_no_signal_in_an_adcs_background_and_a_fault_in_the_gland(prepare, prostatex_images):
+    adc = with_values(prostatex_images["adc"], lambda values: np.where(values > 0, values, np.nan))
+    study = prepare(adc=adc)
+    assert lesion_contrast(study) == pytest.approx(PROSTATEX_CONTRAST, abs=0.001)
+    assert study.notes[0].endswith("voxels taken as no signal")
+    adc[adc.TransformPhysicalPointToIndex((38.0, 21.0, -32.5))] = np.nan
+    with pytest.raises(InputError, match=r"a_adc.nii: holds NaN or infinity in \d+ voxels of the gland"):
+        prepare(adc=adc)
+
+
+def test_a_lesion_mask_far_from_the_gland_is_reported_with_its_distance(prepare, prostatex_images):
+    far = with_values(prostatex_images["lesion"], lambda mask: np.roll(mask, 44, axis=1))
+    assert re.search(r"lies 1\d mm clear of the gland", warnings_in(prepare(lesion=far).notes)[0])
 
 
 def test_a_flipped_lesion_mask_is_reported(prepare, prostatex_images):

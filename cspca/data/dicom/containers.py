@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, BinaryIO, cast
 
+from pydicom import Dataset
 from pydicom.filereader import read_dataset, read_preamble
 from pydicom.uid import DeflatedExplicitVRLittleEndian
 
@@ -21,8 +22,8 @@ def is_zip(path: Path) -> bool:
     return path.suffix.lower() == ".zip" and path.is_file()
 
 
-def check_inflated_size(stream: IO[bytes], what: Path) -> None:
-    """A deflated DICOM file declares no size, and pydicom inflates it whole even to read its header."""
+def checked_file_meta(stream: IO[bytes], what: Path) -> Dataset:
+    """A deflated file is measured here: it declares no size, and pydicom inflates it whole for any header."""
     stream.seek(0)
     read_preamble(cast(BinaryIO, stream), force=True)
     meta = read_dataset(cast(BinaryIO, stream), False, True, stop_when=lambda tag, *_: tag.group != 2)
@@ -31,28 +32,29 @@ def check_inflated_size(stream: IO[bytes], what: Path) -> None:
         while not inflater.eof and (chunk := stream.read(_DEFLATED_CHUNK_BYTES)):
             size += len(inflater.decompress(chunk))
             check_bytes(size, MAX_DICOM_FILE_BYTES, f"{what}, unpacked so far")
+    return meta
 
 
 class Container:
     """Archives are read in place, so no name within one ever becomes a path on disk."""
 
     def __init__(self, path: Path, archive: zipfile.ZipFile | None) -> None:
-        self._path = path
+        self.path = path
         self._archive = archive
 
     def names(self) -> list[str]:
         if self._archive:
             return sorted(entry.filename for entry in self._archive.infolist() if not entry.is_dir())
-        if self._path.is_dir():
-            return [file.relative_to(self._path).as_posix() for file in files_below(self._path)]
+        if self.path.is_dir():
+            return [file.relative_to(self.path).as_posix() for file in files_below(self.path)]
         return [""]
 
     def open(self, name: str) -> IO[bytes]:
-        return self._archive.open(name) if self._archive else (self._path / name).open("rb")
+        return self._archive.open(name) if self._archive else (self.path / name).open("rb")
 
     def check_size(self, name: str) -> None:
-        size = self._archive.getinfo(name).file_size if self._archive else (self._path / name).stat().st_size
-        check_bytes(size, MAX_DICOM_FILE_BYTES, self._path / name)
+        size = self._archive.getinfo(name).file_size if self._archive else (self.path / name).stat().st_size
+        check_bytes(size, MAX_DICOM_FILE_BYTES, self.path / name)
 
 
 @contextmanager

@@ -1,19 +1,14 @@
 """What a DICOM header says about each of its slices, in classic and enhanced multi-frame files alike."""
 
-import re
-import struct
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from pydicom import Dataset
-from pydicom.multival import MultiValue
+from pydicom.tag import Tag
 
-_PRIVATE_B_VALUES = (
-    (0x0019, "SIEMENS MR HEADER", 0x0C),
-    (0x0043, "GEMS_PARM_01", 0x39),
-    (0x2001, "Philips Imaging DD 001", 0x03),
-)
-_GE_B_VALUE_OFFSET = 10**9
+from cspca.data.dicom.vendors import stated_b_value, stated_gradient, values_of
+from cspca.data.diffusion import direction_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +25,14 @@ class Frame:
     slope: float
     intercept: float
     b_value: float | None
+    direction: tuple[float, ...] | None
+    """Of the diffusion gradient. `None` for a trace image, and where none is stated."""
+    echo_ms: float
     image_type: frozenset[str]
+
+    @property
+    def normal(self) -> np.ndarray:
+        return np.cross(self.orientation[:3], self.orientation[3:])
 
 
 def frames_of(header: Dataset, file: str) -> list[Frame]:
@@ -42,16 +44,25 @@ def frames_of(header: Dataset, file: str) -> list[Frame]:
     return [_frame(header, (own, shared[0]), file, index) for index, own in enumerate(per_frame)]
 
 
+def functional_group(header: Dataset, groups: tuple[Dataset, Dataset], sequence: str) -> Dataset:
+    """An enhanced file keeps in a functional group what a classic one keeps at the top."""
+    tag = Tag(sequence)
+    holders = (holder[tag].value for holder in (*groups, header) if tag in holder)
+    return next((items[0] for items in holders if items), header)
+
+
 def _frame(header: Dataset, groups: tuple[Dataset, Dataset], file: str, index: int) -> Frame:
     def group(sequence: str) -> Dataset:
-        """An enhanced file keeps in a functional group what a classic one keeps at the top."""
-        return next((holder[sequence][0] for holder in (*groups, header) if holder.get(sequence)), header)
+        return functional_group(header, groups, sequence)
 
     scaling, mapping = group("PixelValueTransformationSequence"), group("RealWorldValueMappingSequence")
     slope, intercept = float(scaling.get("RescaleSlope") or 1), float(scaling.get("RescaleIntercept") or 0)
     if (slope, intercept) == (1, 0) and mapping.get("RealWorldValueSlope"):
         slope, intercept = mapping.RealWorldValueSlope, mapping.get("RealWorldValueIntercept") or 0
     image_type = group("MRImageFrameTypeSequence").get("FrameType") or header.get("ImageType")
+    diffusion = group("MRDiffusionSequence")
+    b_value = diffusion.get("DiffusionBValue")
+    b_value = stated_b_value(header) if b_value is None else float(b_value)
     return Frame(
         file=file,
         index=index,
@@ -61,33 +72,22 @@ def _frame(header: Dataset, groups: tuple[Dataset, Dataset], file: str, index: i
         pixel_mm=_numbers(group("PixelMeasuresSequence").PixelSpacing, 2),
         slope=slope,
         intercept=intercept,
-        b_value=_b_value(header, group("MRDiffusionSequence")),
-        image_type=frozenset(str(word).upper() for word in _values(image_type)),
+        b_value=b_value,
+        direction=_direction(header, diffusion) if b_value else None,
+        echo_ms=float(group("MREchoSequence").get("EffectiveEchoTime") or header.get("EchoTime") or 0),
+        image_type=frozenset(str(word).upper() for word in values_of(image_type)),
     )
 
 
-def _values(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, MultiValue | list) else [value]
-
-
 def _numbers(value: Any, count: int) -> tuple[float, ...]:
-    numbers = tuple(map(float, _values(value)))
+    numbers = tuple(map(float, values_of(value)))
     if len(numbers) != count:
         raise ValueError(f"expected {count} numbers, not {value}")
     return numbers
 
 
-def _b_value(header: Dataset, diffusion: Dataset) -> float | None:
-    if (standard := diffusion.get("DiffusionBValue")) is not None:
-        return float(standard)
-    for group, creator, offset in _PRIVATE_B_VALUES:
-        try:
-            value = _values(header.get_private_item(group, offset, creator).value)[0]
-            if isinstance(value, bytes):  # Anonymisers keep the bytes but drop their type.
-                is_binary = creator.startswith("Philips")
-                value = struct.unpack("<f", value)[0] if is_binary else value.split(b"\\")[0].strip(b"\0")
-            return float(value) % _GE_B_VALUE_OFFSET
-        except (KeyError, TypeError, ValueError, struct.error):
-            continue
-    named = re.search(r"_b(\d+)(t|#\d+)?$", str(header.get("SequenceName", "")))
-    return float(named[1]) if named else None
+def _direction(header: Dataset, diffusion: Dataset) -> tuple[float, ...] | None:
+    if diffusion.get("DiffusionDirectionality") == "ISOTROPIC":
+        return None
+    holder = (diffusion.get("DiffusionGradientDirectionSequence") or [diffusion])[0]
+    return direction_of(values_of(holder.get("DiffusionGradientOrientation") or stated_gradient(header)))

@@ -1,17 +1,21 @@
 """Stacking the slices of a series into a volume, by their positions."""
 
 import io
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import nibabel as nib
 import numpy as np
 
 from analysis.errors import InputError
-from cspca.data.dicom.choice import b_values, kind_of
+from analysis.grid import Grid
 from cspca.data.dicom.containers import opened
 from cspca.data.dicom.frames import Frame
+from cspca.data.dicom.kinds import b_values, kind_of
 from cspca.data.dicom.pixels import stored_values
 from cspca.data.dicom.series import Series
+from cspca.data.diffusion import Shells, trace
 from cspca.data.limits import check_voxels
 from cspca.data.volume import Volume, checked_volume
 
@@ -19,35 +23,91 @@ _POSITION_TOLERANCE_MM = 0.15  # Some scanners round positions to a tenth.
 _PLANE_TOLERANCE = 1e-3
 
 
-def read_series(series: Series) -> Volume:
-    """Of several b-values, the highest is read."""
+def read_series(series: Series, frames: Sequence[Frame] | None = None) -> Volume:
+    """One volume from the given frames of a series; by default, from those of its highest b-value."""
     name = f"{series.container}, {series}"
     if series.damage:
         raise InputError(series.damage[0])
     check_voxels((len(series.frames), *series.frames[0].shape), name)
-    frames, note = series.frames, f"{series}, UID {series.uid}"
-    if len(series.b_values) > 1:
-        frames = [frame for frame in frames if frame.b_value == series.b_values[-1]]
-        note += f", b={series.b_values[-1]:g} taken from {', '.join(f'{b:g}' for b in series.b_values)}"
-    elif kind_of(series) != "adc" and any(stated := b_values(series)):
-        note += f", b={stated[-1]:g}"
-    frames, affine = _in_order(frames, name)
-    return checked_volume(_voxels(series, frames), affine, name, notes=(note,))
+    slices, affine = _in_order(frames or series.highest_shell, name)
+    voxels = _voxels(series, [frame for in_slice in slices for frame in in_slice])
+    note = f"{series}, UID {series.uid}"
+    if len(voxels) > len(slices):
+        voxels, count = _merged(series, slices, voxels, name)
+        note += f", the trace of {count} images a slice" if count > 1 else ", repeated files left out"
+    return replace(checked_volume(voxels, affine, name, notes=(note,)), identity=series.identity)
 
 
-def _in_order(frames: Sequence[Frame], name: str) -> tuple[list[Frame], np.ndarray]:
-    """The frames along their normal, and the affine of the stack."""
-    first = frames[0]
-    if len(frames) < 2 or "MOSAIC" in first.image_type:
-        raise InputError(
-            f"{name}: is a single slice or a mosaic, not a stack; name the folder of a whole series"
+def shells_of(series: Series) -> Shells | None:
+    """`None` for an ADC map, and if neither the headers nor the description state a b-value."""
+    stated, kind = b_values(series), kind_of(series)
+    if not stated or kind == "adc" or (kind == "hbv" and not any(stated)):
+        return None
+    shells = series.shells if any(series.shells) else {stated[-1]: series.frames}
+    return Shells(f"{series.container}, {series}", list(shells), lambda b: read_series(series, shells[b]))
+
+
+def _merged(
+    series: Series, slices: list[list[Frame]], voxels: np.ndarray, name: str
+) -> tuple[np.ndarray, int]:
+    """One image from each slice's several, and how many different ones each slice has."""
+    images = iter(voxels)
+    distinct = []
+    for in_slice in slices:
+        pairs = [(frame, next(images)) for frame in in_slice]
+        distinct.append(
+            list({(frame.direction, image.tobytes()): (frame, image) for frame, image in pairs}.values())
         )
+    fullest = max(distinct, key=len)
+    if len(fullest) == 1:
+        return np.stack([image for ((_, image),) in distinct]), 1
+    # Blank slices are equal without being copies, so they count as whole.
+    is_even = all(len(each) == len(fullest) or not each[0][1].any() for each in distinct)
+    repeat = f"{_pair(fullest[0][0], fullest[1][0])} have the same position but other pixels"
+    if len({frame.echo_ms for frame, _ in fullest}) > 1 and not series.shells:
+        raise InputError(f"{name}: holds several echoes, not one volume")
+    if not any(series.shells) or kind_of(series) == "adc":
+        if is_even:
+            raise InputError(f"{name}: holds {len(fullest)} volumes, and no b-values that tell them apart")
+        raise InputError(f"{name}: a slice is repeated: {repeat}")
+    if not is_even:
+        short = min(distinct, key=len)
+        raise InputError(
+            f"{name}: an image is missing or repeated: the slice of {short[0][0].file} has {len(short)}"
+            f" at this b-value, and that of {fullest[0][0].file} has {len(fullest)}"
+        )
+    traces = [
+        trace([image for _, image in each], [frame.direction for frame, _ in each], name) for each in distinct
+    ]
+    return np.stack(traces), len(fullest)
+
+
+def series_grid(series: Series) -> Grid:
+    """From the headers alone."""
+    slices, affine = _in_order(series.frames, str(series))
+    empty = np.broadcast_to(np.uint8(0), (len(slices), *series.frames[0].shape))
+    return checked_volume(empty, affine, str(series)).grid
+
+
+def _in_order(frames: Sequence[Frame], name: str) -> tuple[list[list[Frame]], np.ndarray]:
+    """The frames at each position along their normal, and the affine of the stack."""
+    first = frames[0]
     planes = np.array([(*frame.shape, *frame.orientation, *frame.pixel_mm) for frame in frames])
     if np.ptp(planes, axis=0).max() > _PLANE_TOLERANCE:
         raise InputError(f"{name}: its slices differ in size, pixel spacing or orientation")
     along_row, down_column = np.reshape(first.orientation, (2, 3))
-    normal = np.cross(along_row, down_column)
-    frames = sorted(frames, key=lambda frame: normal @ frame.position)
+    normal = first.normal
+    slices: list[list[Frame]] = []
+    for frame in sorted(frames, key=lambda frame: normal @ frame.position):
+        if not slices or math.dist(frame.position, slices[-1][0].position) > _POSITION_TOLERANCE_MM:
+            slices.append([frame])
+        else:
+            slices[-1].append(frame)
+    if len(slices) < 2 or first.image_type & {"MOSAIC", "VFRAME"}:
+        raise InputError(
+            f"{name}: is a single slice or a mosaic, not a stack; name the folder of a whole series"
+        )
+    frames = [in_slice[0] for in_slice in slices]
     positions = np.array([frame.position for frame in frames])
     _check_gaps(frames, np.diff(positions @ normal), name)
     if (
@@ -57,23 +117,22 @@ def _in_order(frames: Sequence[Frame], name: str) -> tuple[list[Frame], np.ndarr
         raise InputError(f"{name}: its slices are not evenly spaced along one line")
     step = (positions[-1] - positions[0]) / (len(frames) - 1)
     axes = np.column_stack([along_row * first.pixel_mm[1], down_column * first.pixel_mm[0], step])
-    return frames, nib.affines.from_matvec(axes, positions[0])
+    return slices, nib.affines.from_matvec(axes, positions[0])
 
 
 def _check_gaps(frames: Sequence[Frame], gaps: np.ndarray, name: str) -> None:
-    def pair(place: np.intp) -> str:
-        before, after = frames[int(place) : int(place) + 2]
-        if before.file == after.file:
-            return f"frames {before.index + 1} and {after.index + 1}"
-        return f"{before.file} and {after.file}"
-
-    if gaps.min() < _POSITION_TOLERANCE_MM:
-        raise InputError(f"{name}: a slice is repeated: {pair(gaps.argmin())} have the same position")
-    if gaps.max() > 1.5 * gaps.min():
+    if gaps.max() > 1.5 * gaps.min() > _POSITION_TOLERANCE_MM:
+        place = int(gaps.argmax())
         raise InputError(
-            f"{name}: a slice is missing: {pair(gaps.argmax())} lie {gaps.max():.1f} mm apart,"
+            f"{name}: a slice is missing: {_pair(*frames[place : place + 2])} lie {gaps.max():.1f} mm apart,"
             f" and others {gaps.min():.1f} mm"
         )
+
+
+def _pair(before: Frame, after: Frame) -> str:
+    if before.file == after.file:
+        return f"frames {before.index + 1} and {after.index + 1}"
+    return f"{before.file} and {after.file}"
 
 
 def _voxels(series: Series, frames: Sequence[Frame]) -> np.ndarray:

@@ -12,12 +12,16 @@ from tqdm import tqdm
 
 from analysis.errors import InputError
 from analysis.prepared import SEQUENCES
-from cspca.data.dicom.choice import EITHER, candidates, inventory, kind_of, selector
+from cspca.data.dicom.choice import candidates, inventory, selector
 from cspca.data.dicom.containers import is_zip
+from cspca.data.dicom.kinds import kind_of
 from cspca.data.dicom.series import Series, list_series
+from cspca.data.diffusion import COMPUTED_B
 from cspca.data.layouts.common import images_by_stem
 from cspca.data.manifest import Case
-from cspca.data.sources import Source, image_stem
+from cspca.data.reading import MASKS
+from cspca.data.segments.dicom import DicomMask, list_masks, mask_selector
+from cspca.data.sources import EITHER, Source, image_stem
 
 logger = logging.getLogger(__name__)
 
@@ -35,25 +39,91 @@ def find_cases(source: Path, files: list[Path]) -> list[Case] | None:
         return None
     nearby = files if source.is_dir() else sorted(source.parent.iterdir())
     case_ids = _case_ids(studies)
-    wanted = {f"{case_id}_{mask}" for case_id in case_ids for mask in ("gland", "lesion")}
-    masks = images_by_stem(file for file in nearby if image_stem(file) in wanted)
+    files_by_name = _mask_files(nearby, case_ids)
+    loose = (
+        []
+        if source.is_dir()
+        else [file for file in nearby if file.suffix.lower() == ".dcm" and file != source]
+    )
+    drawn = _dicom_masks([*found, *loose])
     cases = []
     for case_id, study in zip(case_ids, studies, strict=True):
         t2w, hbv, adc = (_source(case_id, study, name, found) for name in SEQUENCES)
-        gland, lesion = masks.get(f"{case_id}_gland"), masks.get(f"{case_id}_lesion")
-        cases.append(Case(case_id, t2w, hbv, adc, gland, lesion, patient_id=study[0].patient_id))
+        gland, lesion = (
+            files_by_name.get(f"{case_id}_{role}") or _mask_source(case_id, study, role, drawn)
+            for role in MASKS
+        )
+        cases.append(Case(case_id, t2w, hbv, adc, gland, lesion, patient_id=study[0].identity.patient_id))
     return cases + unreadable
+
+
+def _mask_files(nearby: list[Path], case_ids: list[str]) -> dict[str, Source]:
+    wanted = {f"{case_id}_{role}" for case_id in case_ids for role in MASKS}
+    masks = images_by_stem(file for file in nearby if (image_stem(file) or "").removesuffix(".seg") in wanted)
+    for stem in [stem for stem in masks if stem.endswith(".seg")]:
+        if masks.setdefault(stem.removesuffix(".seg"), masks[stem]) != masks[stem]:
+            raise InputError(f"{masks[stem]}: {masks[stem.removesuffix('.seg')]} has the same name; keep one")
+    return masks
+
+
+def _dicom_masks(containers: list[Path]) -> dict[str, list[DicomMask]]:
+    """By the UID of their study, and of each series that they refer to."""
+    masks: dict[str, list[DicomMask]] = defaultdict(list)
+    for container in containers:
+        try:
+            for mask in list_masks(container):
+                for uid in {mask.identity.study_uid, *mask.referenced_series}:
+                    masks[uid].append(mask)
+        except InputError as error:
+            logger.warning("%s", error)
+    return masks
+
+
+def _mask_source(
+    case_id: str, study: list[Series], role: str, drawn: dict[str, list[DicomMask]]
+) -> Source | None:
+    """Where several masks fit, the source lists them all, as for series."""
+    uids = [study[0].identity.study_uid, *(series.uid for series in study)]
+    own = list({mask.names[-1]: mask for uid in uids for mask in drawn.get(uid, ())}.values())
+    try:
+        fitting = [mask for mask in own if mask.is_drawn(role)]
+    except InputError as error:
+        logger.warning("%s: %s", case_id, error)
+        return None
+    if len({mask.container for mask in fitting}) != 1:
+        if fitting:
+            logger.warning(
+                "%s: name the %s in the manifest: %s",
+                case_id,
+                role,
+                EITHER.join(str(m.path) for m in fitting),
+            )
+        return None
+    path = fitting[0].container
+    if not is_zip(path):
+        path = Path(os.path.commonpath([mask.path for mask in fitting]))
+        if len(fitting) == 1:
+            return Source(path)
+    neighbours = list(
+        {id(m): m for each in drawn.values() for m in each if m.path.is_relative_to(path)}.values()
+    )
+    if len(fitting) > 1:
+        logger.warning("%s: choose the %s in the manifest: %d masks fit", case_id, role, len(fitting))
+    return Source(path, EITHER.join(mask_selector(mask, neighbours) for mask in fitting))
 
 
 def _studies(found: list[Series]) -> list[list[Series]]:
     """The series by study, in order of patient and date. Of two copies of a series, the fuller counts."""
     studies: dict[tuple[str, str], dict[tuple[str, str], Series]] = {}
     for series in found:
-        study = studies.setdefault((series.patient_id, series.study_uid), {})
+        study = studies.setdefault((series.identity.patient_id, series.identity.study_uid), {})
         key = (series.uid, kind_of(series))
         study[key] = max(study.get(key, series), series, key=lambda copy: len(copy.frames))
     listed = [list(study.values()) for study in studies.values()]
-    return sorted(listed, key=lambda study: (study[0].patient_id, study[0].study_date, study[0].study_uid))
+    return sorted(
+        listed,
+        key=lambda study: (study[0].identity.patient_id, study[0].study_date, study[0].identity.study_uid),
+    )
 
 
 def _safe(name: str) -> str:
@@ -62,7 +132,7 @@ def _safe(name: str) -> str:
 
 def _case_ids(studies: list[list[Series]]) -> list[str]:
     """The patient's id, with the date where that is not unique, and then with a running number."""
-    ids = [_safe(study[0].patient_id) for study in studies]
+    ids = [_safe(study[0].identity.patient_id) for study in studies]
     dates = [re.sub(r"\D", "", study[0].study_date) for study in studies]
     ids = _told_apart(ids, dates)
     # Counted among namesakes only, so that another patient's arrival renames no study and moves no mask.
@@ -95,8 +165,6 @@ def _source(
         folder = Path(os.path.commonpath([file.parent for file in files]))
         prefix = folder.relative_to(path).as_posix().removeprefix(".")
         path, neighbours = folder, [s for s in neighbours if s.frames[0].file.startswith(prefix)]
-    if len(fitting) > 1:
-        logger.warning(
-            "%s: choose the %s in the manifest: %s", case_id, sequence, EITHER.join(map(str, fitting))
-        )
-    return Source(path, EITHER.join(selector(series, neighbours) for series in fitting))
+    is_computed = sequence == "hbv" and kind_of(fitting[0]) != "hbv"
+    numbers = EITHER.join(selector(series, neighbours) for series in fitting)
+    return Source(path, numbers, b_value=str(COMPUTED_B) * is_computed)
