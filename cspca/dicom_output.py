@@ -3,7 +3,8 @@
 import json
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,18 @@ from pydicom.uid import generate_uid
 from analysis.errors import InputError
 from analysis.files import written_whole
 from analysis.masks import CORNERS_TOUCH, Region, components, numbered
+from analysis.prepared import SEQUENCES
 from analysis.run_writer import DEMO_MARK
+from cspca.data.alignment import MOVED
 from cspca.data.dicom.choice import choose
 from cspca.data.dicom.containers import opened
 from cspca.data.dicom.series import Series, list_series
+from cspca.data.diffusion import COMPUTED
 from cspca.data.images import read_volume
 from cspca.data.manifest import Case
-from cspca.data.sources import Source, image_stem
+from cspca.data.reading import t2w_source
+from cspca.data.segments.dicom import OUR_MANUFACTURER
+from cspca.data.sources import Source
 from cspca.data.volume import Volume
 from cspca.provenance import Provenance
 
@@ -56,20 +62,24 @@ def require_highdicom() -> Any:
 
 def write_dicom(case: Case, case_dir: Path, provenance: Provenance) -> bool:
     """Add `segmentation.dcm` and `report.dcm` to a case's results. False if its T2W is not DICOM."""
-    if case.t2w is None or (image_stem(case.t2w.path) and not case.t2w.path.is_dir()):
+    if case.t2w is None or not case.t2w.is_dicom:
         return False
     require_highdicom()
-    series = choose(list_series(case.t2w.path), case.t2w, "t2w")
+    catalogue = cache(list_series)
+    series = choose(catalogue(case.t2w.path), t2w_source(case, catalogue) or case.t2w, "t2w")
+    # A slice that was exported twice is referred to once.
+    series = replace(series, frames=list({frame.position: frame for frame in series.frames}.values()))
     detection = read_volume(Source(case_dir / "detection.nii.gz"))
-    findings = json.loads((case_dir / "findings.json").read_bytes())["findings"]
-    segments, labels = _segments(detection, findings)
+    result = json.loads((case_dir / "findings.json").read_bytes())
+    segments, labels = _segments(detection, result["findings"])
+    mark = _mark(provenance, result)
     sources, slices = _sources(series, detection)
     try:
         with warnings.catch_warnings():
             # highdicom would print the name of each patient who has only one.
             warnings.filterwarnings("ignore", ".*intended person name")
-            segmentation = _segmentation(sources, labels[slices], segments, provenance)
-            report = _report(sources, segmentation, segments, provenance)
+            segmentation = _segmentation(sources, labels[slices], segments, provenance, mark)
+            report = _report(sources, segmentation, segments, provenance, mark)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{case.t2w}: DICOM output cannot refer to {series} ({error})") from error
     with (
@@ -139,7 +149,7 @@ def _completed(header: Dataset, slice_mm: float) -> Dataset:
 
 
 def _segmentation(
-    sources: list[Dataset], labels: np.ndarray, segments: list[_Segment], provenance: Provenance
+    sources: list[Dataset], labels: np.ndarray, segments: list[_Segment], provenance: Provenance, mark: str
 ) -> Dataset:
     hd = require_highdicom()
     algorithm = hd.AlgorithmIdentificationSequence(
@@ -172,21 +182,21 @@ def _segmentation(
         device_serial_number=provenance.sha256,
         content_label="CSPCA_DEMO" if provenance.demo else "CSPCA",
         omit_empty_frames=bool(segments),
-        **_new_series(_SEGMENTATION_SERIES, provenance),
+        **_new_series(_SEGMENTATION_SERIES, provenance, mark),
     )
     segmentation.ContentQualification = "RESEARCH"
     return segmentation
 
 
 def _report(
-    sources: list[Dataset], segmentation: Dataset, segments: list[_Segment], provenance: Provenance
+    sources: list[Dataset], segmentation: Dataset, segments: list[_Segment], provenance: Provenance, mark: str
 ) -> Dataset:
     sr = require_highdicom().sr
     device = sr.DeviceObserverIdentifyingAttributes(
         uid=generate_uid(entropy_srcs=[provenance.sha256]), name=_algorithm(provenance)
     )
     count = sr.MeasurementsAndQualitativeEvaluations(
-        tracking_identifier=sr.TrackingIdentifier(generate_uid(None), _mark(provenance)),
+        tracking_identifier=sr.TrackingIdentifier(generate_uid(None), mark),
         measurements=[sr.Measurement(_FINDING_COUNT, len(segments), codes.UCUM.NoUnits)],
     )
     groups = [_measurements(segmentation, number, each) for number, each in enumerate(segments, start=1)]
@@ -201,7 +211,7 @@ def _report(
         evidence=[*sources, segmentation],
         content=content,
         is_complete=True,
-        **_new_series(_REPORT_SERIES, provenance),
+        **_new_series(_REPORT_SERIES, provenance, mark),
     )
 
 
@@ -226,14 +236,14 @@ def _measurements(segmentation: Dataset, number: int, segment: _Segment) -> Any:
     )
 
 
-def _new_series(number: int, provenance: Provenance) -> dict[str, Any]:
+def _new_series(number: int, provenance: Provenance, mark: str) -> dict[str, Any]:
     return {
         "series_instance_uid": generate_uid(None),
         "series_number": number,
-        "series_description": _mark(provenance),
+        "series_description": mark,
         "sop_instance_uid": generate_uid(None),
         "instance_number": 1,
-        "manufacturer": "cspca",
+        "manufacturer": OUR_MANUFACTURER,
         "manufacturer_model_name": provenance.title,
         "software_versions": version("cspca"),
     }
@@ -243,5 +253,16 @@ def _algorithm(provenance: Provenance) -> str:
     return f"cspca {provenance.title}"
 
 
-def _mark(provenance: Provenance) -> str:
-    return DEMO_MARK if provenance.demo else _RESEARCH_MARK
+def _mark(provenance: Provenance, result: dict[str, Any]) -> str:
+    """The series description, which is all that an archive's list shows. It may have 64 characters."""
+
+    def noted(start: str) -> bool:
+        return any(note.startswith(start) for note in result["notes"])
+
+    computed = [name for name in SEQUENCES if noted(f"{name}: {COMPUTED}")]
+    gaps = {"NO": result["missing_sequences"], COMPUTED: computed}
+    caveats = [f"{gap} {', '.join(names).upper()}" for gap, names in gaps.items() if names]
+    caveats += ["DWI moved"] * noted(MOVED)
+    if not caveats:
+        return DEMO_MARK if provenance.demo else _RESEARCH_MARK
+    return "; ".join(["cspca DEMO" if provenance.demo else "cspca research use", *caveats])

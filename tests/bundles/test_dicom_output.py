@@ -17,6 +17,7 @@ from scipy import ndimage
 from analysis.errors import InputError
 from analysis.files import write_table
 from analysis.run_writer import DEMO_MARK, CaseInfo, RunWriter
+from cspca.data.dataset import load_dataset
 from cspca.data.manifest import Case, manifest_table
 from cspca.data.preparation import Preparation, prepare_study
 from cspca.data.sources import Source
@@ -190,6 +191,40 @@ def test_no_findings_give_valid_output_which_demo_weights_mark(tmp_path, case, s
     assert measurements(case_dir) == {DEMO_MARK: {"Number of findings": 0}}
     report = pydicom.dcmread(case_dir / "report.dcm")
     assert segmentation.SeriesDescription == report.SeriesDescription == DEMO_MARK
+
+
+@pytest.mark.parametrize(
+    ("absent", "notes", "mark"),
+    [
+        (["hbv", "adc"], (), "cspca research use; NO HBV, ADC"),
+        (
+            [],
+            (
+                "hbv: computed at b=1400 from b=50, 800",
+                "adc: computed from b=50, 800",
+                "diffusion: moved ADC",
+            ),
+            "cspca research use; computed HBV, ADC; DWI moved",
+        ),
+    ],
+)
+def test_both_objects_say_what_the_scanner_did_not_supply(tmp_path, case, study, absent, notes, mark):
+    signal = {name: values for name, values in study.signal.items() if name not in absent}
+    write_dicom(case, case_dir := results(tmp_path, replace(study, signal=signal, notes=notes)), REAL)
+    for name in ("segmentation.dcm", "report.dcm"):
+        assert pydicom.dcmread(case_dir / name).SeriesDescription == mark
+    assert mark in measurements(case_dir)
+
+
+def test_a_slice_that_was_exported_twice_is_referred_to_once(tmp_path, case, study, t2w):
+    source = save(tmp_path / "t2w", [*t2w, t2w[7]])
+    write_dicom(replace(case, t2w=source), case_dir := results(tmp_path, study), REAL)
+    assert_matches_nifti(case_dir)
+
+
+def test_our_own_findings_beside_the_scan_are_not_indexed_as_its_lesions(tmp_path, case, study, t2w):
+    write_dicom(replace(case, t2w=save(tmp_path / "t2w", t2w)), results(tmp_path, study), REAL)
+    assert [each.lesion for each in load_dataset(tmp_path)] == [None]
 
 
 def test_an_ensemble_is_named_as_one(tmp_path, case, study):
