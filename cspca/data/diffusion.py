@@ -63,14 +63,6 @@ def trace(images: Sequence[np.ndarray], directions: Sequence[Hashable | None], n
 
     An image with no direction, among others that have one, is the trace.
     """
-    if len(images) == 1:
-        return images[0]
-    levels = [float(image.mean()) for image in images]
-    if max(levels) > _MAX_BRIGHTNESS_RATIO * min(levels):
-        raise InputError(
-            f"{name}: images that state one b-value differ too much in brightness to be one shell;"
-            " their b-values may have been overwritten"
-        )
     repeats: dict[Hashable, list[np.ndarray]] = {}
     for image, direction in zip(images, directions, strict=True):
         repeats.setdefault(direction, []).append(image)
@@ -78,6 +70,12 @@ def trace(images: Sequence[np.ndarray], directions: Sequence[Hashable | None], n
     means = repeats.get(None) or [np.mean(each, axis=0) for each in repeats.values()]
     if len(means) == 1:
         return means[0]
+    levels = [float(image.mean()) for image in means]
+    if None in repeats and max(levels) > _MAX_BRIGHTNESS_RATIO * min(levels):
+        raise InputError(
+            f"{name}: images that state one b-value differ too much in brightness to be one shell;"
+            " their b-values may have been overwritten"
+        )
     with np.errstate(divide="ignore"):
         return np.exp(sum(np.log(np.maximum(each, 0), dtype=np.float32) for each in means) / len(means))
 

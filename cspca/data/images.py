@@ -75,17 +75,24 @@ def read_mask(source: Source, role: str, scans: Sequence[Volume] = (), *, holds_
     with _named_if_damaged(path):
         if source.is_dicom:
             return read_dicom_mask(source, role, scans, holds_both=holds_both)
-        if path.suffix.lower() == ".nrrd":
-            reader = _itk_header(path)
-            header = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
-            if slicer_numbers(header):
-                segments = slicer_segments(header, _itk_layers(path, reader))
-                return chosen_mask(segments, source, role, holds_both=holds_both)
+        if header := slicer_header(path):
+            segments = slicer_segments(header, _itk_layers(path, _itk_header(path)))
+            return chosen_mask(segments, source, role, holds_both=holds_both)
         volume = _read_file(path, "")
         if not source.segment:
             return volume
         segments = numbered_segments(volume, source.segment.split(TOGETHER))
         return chosen_mask(segments, source, role, holds_both=holds_both)
+
+
+def slicer_header(path: Path) -> dict[str, str]:
+    """The fields of an NRRD that names its segments, and none for any other file."""
+    if path.suffix.lower() != ".nrrd":
+        return {}
+    with _named_if_damaged(path):
+        reader = _itk_header(path)
+    header = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+    return header if slicer_numbers(header) else {}
 
 
 @contextmanager

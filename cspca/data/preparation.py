@@ -188,9 +188,10 @@ def _signal(images: StudyImages, grid: Grid, inside: np.ndarray, gland: np.ndarr
         raise InputError(f"{images.gland.name}: the gland falls between voxels of {grid.voxel_mm} mm")
     signal = {name: resampled(scan, grid) for name, scan in images.scans.items()}
     in_gland = {name: values.take(seen) for name, values in signal.items()}
+    padding, inside_count = ~inside, np.count_nonzero(inside)
     for name, scan in images.scans.items():
-        signal[name][~inside] = 0
-        negative_share = np.count_nonzero(signal[name] < 0) / np.count_nonzero(inside)
+        signal[name][padding] = 0
+        negative_share = np.count_nonzero(signal[name] < 0) / inside_count
         signals.check_not_normalised(name, scan, negative_share, in_gland[name])
     signals.check_distinct(images.scans, in_gland)
     return signal

@@ -223,6 +223,16 @@ def test_index_finds_masks_beside_the_series_and_takes_the_t2w_that_they_refer_t
     assert_same_study(prepare_study(replace(case, **unnamed), Preparation()), expected)
 
 
+def test_index_gives_a_slicer_file_to_the_study_in_whose_folder_it_lies(tmp_path, slices, drawn, scan):
+    for name in "abc":
+        uids = {"StudyInstanceUID": f"1.{ord(name)}", "SeriesInstanceUID": f"2.{ord(name)}"}
+        save(tmp_path / name / "t2w", changed(slices(T2W)[:2], PatientID=name, **uids))
+    both = slicer(tmp_path / "a/Segmentation.seg.nrrd", scan.grid, drawn)
+    gland = slicer(tmp_path / "b.seg.nrrd", scan.grid, {"Prostate": drawn["gland"]})
+    found = [(case.gland, case.lesion) for case in load_dataset(tmp_path)]
+    assert found == [(both, both), (gland, None), (None, None)]
+
+
 def test_several_lesion_files_are_chosen_from_or_joined(tmp_path, t2w, drawn, scan):
     second = np.roll(drawn["lesion"], 40, axis=2)
     masks = [segmentation(t2w, {"Lesion": mask}, number=n) for n, mask in ((1, drawn["lesion"]), (2, second))]

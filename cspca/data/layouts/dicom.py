@@ -17,11 +17,10 @@ from cspca.data.dicom.containers import is_zip
 from cspca.data.dicom.kinds import kind_of
 from cspca.data.dicom.series import Series, list_series
 from cspca.data.diffusion import COMPUTED_B
-from cspca.data.layouts.common import images_by_stem
+from cspca.data.layouts.dicom_masks import MasksNearby
 from cspca.data.manifest import Case
 from cspca.data.reading import MASKS
-from cspca.data.segments.dicom import DicomMask, list_masks, mask_selector
-from cspca.data.sources import EITHER, Source, image_stem
+from cspca.data.sources import EITHER, Source
 
 logger = logging.getLogger(__name__)
 
@@ -39,77 +38,13 @@ def find_cases(source: Path, files: list[Path]) -> list[Case] | None:
         return None
     nearby = files if source.is_dir() else sorted(source.parent.iterdir())
     case_ids = _case_ids(studies)
-    files_by_name = _mask_files(nearby, case_ids)
-    loose = (
-        []
-        if source.is_dir()
-        else [file for file in nearby if file.suffix.lower() == ".dcm" and file != source]
-    )
-    drawn = _dicom_masks([*found, *loose])
+    masks = MasksNearby(nearby, [*found], dict(zip(case_ids, studies, strict=True)))
     cases = []
     for case_id, study in zip(case_ids, studies, strict=True):
         t2w, hbv, adc = (_source(case_id, study, name, found) for name in SEQUENCES)
-        gland, lesion = (
-            files_by_name.get(f"{case_id}_{role}") or _mask_source(case_id, study, role, drawn)
-            for role in MASKS
-        )
+        gland, lesion = (masks.source(case_id, role) for role in MASKS)
         cases.append(Case(case_id, t2w, hbv, adc, gland, lesion, patient_id=study[0].identity.patient_id))
     return cases + unreadable
-
-
-def _mask_files(nearby: list[Path], case_ids: list[str]) -> dict[str, Source]:
-    wanted = {f"{case_id}_{role}" for case_id in case_ids for role in MASKS}
-    masks = images_by_stem(file for file in nearby if (image_stem(file) or "").removesuffix(".seg") in wanted)
-    for stem in [stem for stem in masks if stem.endswith(".seg")]:
-        if masks.setdefault(stem.removesuffix(".seg"), masks[stem]) != masks[stem]:
-            raise InputError(f"{masks[stem]}: {masks[stem.removesuffix('.seg')]} has the same name; keep one")
-    return masks
-
-
-def _dicom_masks(containers: list[Path]) -> dict[str, list[DicomMask]]:
-    """By the UID of their study, and of each series that they refer to."""
-    masks: dict[str, list[DicomMask]] = defaultdict(list)
-    for container in containers:
-        try:
-            for mask in list_masks(container):
-                for uid in {mask.identity.study_uid, *mask.referenced_series}:
-                    masks[uid].append(mask)
-        except InputError as error:
-            logger.warning("%s", error)
-    return masks
-
-
-def _mask_source(
-    case_id: str, study: list[Series], role: str, drawn: dict[str, list[DicomMask]]
-) -> Source | None:
-    """Where several masks fit, the source lists them all, as for series."""
-    uids = [study[0].identity.study_uid, *(series.uid for series in study)]
-    own = list({mask.names[-1]: mask for uid in uids for mask in drawn.get(uid, ())}.values())
-    try:
-        fitting = [mask for mask in own if mask.is_drawn(role)]
-    except InputError as error:
-        logger.warning("%s: %s", case_id, error)
-        return None
-    if len({mask.container for mask in fitting}) != 1:
-        if fitting:
-            logger.warning(
-                "%s: name the %s in the manifest: %s",
-                case_id,
-                role,
-                EITHER.join(str(m.path) for m in fitting),
-            )
-        return None
-    path = fitting[0].container
-    if not is_zip(path):
-        path = Path(os.path.commonpath([mask.path for mask in fitting]))
-        if len(fitting) == 1:
-            return Source(path)
-    neighbours = list(
-        {id(m): m for each in drawn.values() for m in each if m.path.is_relative_to(path)}.values()
-    )
-    if len(fitting) > 1:
-        logger.warning("%s: choose the %s in the manifest: %d masks fit", case_id, role, len(fitting))
-    return Source(path, EITHER.join(mask_selector(mask, neighbours) for mask in fitting))
 
 
 def _studies(found: list[Series]) -> list[list[Series]]:

@@ -1,7 +1,7 @@
 """Segments that are values in an image file: named in a Slicer header, or known by their numbers alone."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -29,10 +29,17 @@ def slicer_segments(header: Mapping[str, str], layers: Sequence[Volume]) -> list
         if not 0 <= layer < len(layers):
             raise ValueError(f"it has no layer {layer} for the segment {header[key + 'Name']!r}")
         value = int(header[key + "LabelValue"]) if key + "LabelValue" in header else None
-        code = _TYPE.search(header.get(key + "Tags", ""))
-        mask = partial(_voxels_of, layers[layer], value)
-        segments.append(Segment(number + 1, header[key + "Name"], code[1] if code else "", mask))
+        segments.append(_described(header, number, partial(_voxels_of, layers[layer], value)))
     return segments
+
+
+def slicer_roles(header: Mapping[str, str]) -> set[str]:
+    return {_described(header, number, lambda: None).role for number in slicer_numbers(header)}
+
+
+def _described(header: Mapping[str, str], number: int, mask: Callable[[], Volume | None]) -> Segment:
+    code = _TYPE.search(header.get(f"Segment{number}_Tags", ""))
+    return Segment(number + 1, header[f"Segment{number}_Name"], code[1] if code else "", mask)
 
 
 def numbered_segments(volume: Volume, wanted: Sequence[str]) -> list[Segment]:
