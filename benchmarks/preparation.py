@@ -39,13 +39,14 @@ def oblique_grid(size: tuple[int, ...], spacing: tuple[float, ...]) -> Grid:
 
 
 def write_study(folder: Path, scan: Grid) -> Case:
-    """Noise and two balls, stored as PI-CAI is: compressed MHA images, and gzipped NIfTI masks."""
+    """Noisy gradients and two balls, stored as PI-CAI is: compressed MHA images, and gzipped NIfTI masks."""
     random = np.random.default_rng(0)
     diffusion = oblique_grid((84, 128, scan.size[2]), (2.0, 2.0, scan.spacing[2]))
     sources = {}
     for name, grid, level in (("t2w", scan, 300), ("hbv", diffusion, 40), ("adc", diffusion, 1300)):
         sources[name] = Source(folder / f"{name}.mha")
-        signal = random.normal(level, level / 8, grid.shape).clip(1).astype(np.uint16)
+        gradient = np.linspace(0, 2 * level, grid.shape[2])  # Noise alone would be refused.
+        signal = random.normal(gradient, level / 8, grid.shape).clip(1).astype(np.uint16)
         sitk.WriteImage(grid.image(signal), sources[name].path, useCompression=True)
     axes = zip(np.ogrid[tuple(map(slice, scan.shape))], scan.shape, scan.voxel_mm, strict=True)
     squared_mm = sum(((index - length / 2) * mm) ** 2 for index, length, mm in axes)

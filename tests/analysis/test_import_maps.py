@@ -31,7 +31,7 @@ def probability(*peaks):
 def dataset(tmp_path):
     """Two cases that share one scan. The diffusion images do not reach its front edge."""
     gland, lesion, mimic = (painted(box, shape=SCAN.shape) for box in (GLAND, LESION, MIMIC))
-    noise = np.random.default_rng(0).normal(1, 0.02, SCAN.shape)
+    noise = np.random.default_rng(0).normal(1, 0.02, SCAN.shape) * np.where(gland, 1, 0.7)
     images = {
         name: np.float32(level * noise * (1 + CANCER[name] * (lesion | mimic)))
         for name, level in BACKGROUND.items()
