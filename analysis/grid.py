@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,11 @@ from analysis.masks import Box
 from analysis.nifti import write_image
 
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+_CORNERS = np.array(list(itertools.product((0, 1), repeat=3)))
+
+
+def _mapped(affine: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return points @ affine[:3, :3].T + affine[:3, 3]
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,17 @@ class Grid:
     @property
     def affine(self) -> np.ndarray:
         """The 4x4 map from (column, row, slice) to LPS millimetres."""
-        return nib.affines.from_matvec(np.reshape(self.direction, (3, 3)) * self.spacing, self.origin)
+        return self._to_lps.copy()
+
+    @cached_property
+    def _to_lps(self) -> np.ndarray:
+        affine = np.eye(4)
+        affine[:3, :3], affine[:3, 3] = np.reshape(self.direction, (3, 3)) * self.spacing, self.origin
+        return affine
+
+    @cached_property
+    def _from_lps(self) -> np.ndarray:
+        return np.linalg.inv(self._to_lps)
 
     @property
     def ras_affine(self) -> np.ndarray:
@@ -58,15 +74,15 @@ class Grid:
 
     def to_lps(self, indices: ArrayLike) -> np.ndarray:
         """Positions of array indices, shaped (..., 3)."""
-        return nib.affines.apply_affine(self.affine, np.flip(indices, axis=-1))
+        return _mapped(self._to_lps, np.asarray(indices)[..., ::-1])
 
     def to_indices(self, lps: ArrayLike) -> np.ndarray:
         """Fractional array indices of positions, shaped (..., 3)."""
-        return np.flip(nib.affines.apply_affine(np.linalg.inv(self.affine), lps), axis=-1)
+        return _mapped(self._from_lps, np.asarray(lps))[..., ::-1]
 
     def corners_lps(self) -> np.ndarray:
         """The eight outer corners of the grid's voxels."""
-        return self.to_lps(list(itertools.product(*((-0.5, length - 0.5) for length in self.shape))))
+        return self.to_lps(_CORNERS * self.shape - 0.5)
 
     def box_around(self, other: "Grid") -> Box:
         """The part of this grid that `other` can reach, at least one voxel wide."""
@@ -110,6 +126,8 @@ class Grid:
         box, source_box = self.box_around(source), source.box_around(self)
         image = source.cropped(source_box).image(array[source_box])
         part = self.cropped(box).resample(image, nearest=nearest)
+        if part.shape == self.shape:
+            return part
         whole = np.zeros(self.shape, dtype=part.dtype)
         whole[box] = part
         return whole

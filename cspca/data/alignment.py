@@ -71,7 +71,7 @@ def shifts(
     if "adc" not in scans:
         return {}
     match = _search(closeup, details["t2w"], scans["adc"])
-    _check_same_gland(closeup, match, scans, details)
+    _check_same_gland(closeup, match, scans)
     found = {"adc": _shift(closeup, details["t2w"], scans["adc"], match, scans["t2w"])}
     if "hbv" in scans:
         found["hbv"] = _hbv_shift(closeup.core(), scans, details, found["adc"])
@@ -129,15 +129,19 @@ def _shift(closeup: Closeup, reference: np.ndarray, scan: Volume, match: _Match,
     )
 
 
-def _check_same_gland(
-    closeup: Closeup, match: _Match, scans: dict[str, Volume], details: dict[str, np.ndarray]
-) -> None:
-    """Noise hides a likeness too, but unlike anatomy it does not continue from slice to slice."""
+def _shows_detail(scan: Volume, gland: Volume) -> bool:
+    """Unlike noise, anatomy continues from slice to slice. Interpolated slices would blur the two."""
+    core = Closeup.of(scan, gland, own_slices=True).core()
+    own = core.detail(scan)
+    return core.likeness(own, np.roll(own, 1, axis=0)) >= _ANATOMY_ACROSS_SLICES
+
+
+def _check_same_gland(closeup: Closeup, match: _Match, scans: dict[str, Volume]) -> None:
+    """Noise hides a likeness too, and is no reason to refuse."""
     if match.unmoved >= _NO_LIKENESS or match.is_displaced:
         return
-    core = closeup.core()
-    continuity = [core.likeness(details[name], np.roll(details[name], 1, axis=0)) for name in ("t2w", "adc")]
-    if min(continuity) >= _ANATOMY_ACROSS_SLICES:
+    gland = Volume(closeup.gland, closeup.grid, "the gland")
+    if all(_shows_detail(scans[name], gland) for name in ("t2w", "adc")):
         raise InputError(
             f"{scans['adc'].name}: does not show the gland of {scans['t2w'].name}, neither in place nor"
             " within 15 mm; is it another study's, or is its header wrong?"

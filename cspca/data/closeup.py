@@ -19,14 +19,16 @@ _FAINTEST_DETAIL = 0.01
 
 @dataclass(frozen=True)
 class Closeup:
-    """The gland's box in the T2W's plane, at about the resolution of diffusion."""
+    """The gland's box in a scan's plane, at about the resolution of diffusion."""
 
     grid: Grid
     gland: np.ndarray
 
     @classmethod
-    def of(cls, t2w: Volume, gland: Volume) -> Self:
-        grid = place_field(upright(t2w).grid, gland, _VOXEL_MM, (1, 1, 1), margin_mm=3)
+    def of(cls, scan: Volume, gland: Volume, *, own_slices: bool = False) -> Self:
+        plane = upright(scan).grid
+        voxel_mm = (plane.voxel_mm[0], *_VOXEL_MM[1:]) if own_slices else _VOXEL_MM
+        grid = place_field(plane, gland, voxel_mm, (1, 1, 1), margin_mm=3)
         return cls(grid, resampled(gland, grid, nearest=True) > 0)
 
     def core(self) -> Self:

@@ -17,7 +17,7 @@ def place_field(
 
     `scan` is the upright T2W grid. The field has its axes, and shares the voxel centre nearest the gland's.
     """
-    centre = gland.grid.to_lps([indices.mean() for indices in np.nonzero(gland.array)])
+    centre = gland.grid.to_lps(_centroid(gland.array != 0))
     anchor = scan.to_lps(_nearest(scan.to_indices(centre)))
     lattice = replace(scan, spacing=tuple(spacing_mm[::-1]), origin=tuple(anchor.tolist()))
     first, last = _extent(gland, lattice, margin_mm)
@@ -30,6 +30,12 @@ def grown_to_cover(grid: Grid, mask: Volume) -> Grid:
     first, last = _extent(mask, grid, margin_mm=0)
     start = np.minimum(first, 0)
     return sub_grid(grid, start, np.maximum(last + 1, grid.shape) - start)
+
+
+def _centroid(filled: np.ndarray) -> list[float]:
+    per_row, per_column = filled.sum(axis=2, dtype=np.int32), filled.sum(axis=(0, 1), dtype=np.int32)
+    counts = (per_row.sum(axis=1), per_row.sum(axis=0), per_column)
+    return [float(np.arange(len(each)) @ each / each.sum()) for each in counts]
 
 
 def _nearest(indices: np.ndarray) -> np.ndarray:

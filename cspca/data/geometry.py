@@ -80,5 +80,7 @@ def reach(source: Grid, grid: Grid) -> np.ndarray:
         in_plane = per_column * columns + per_row * rows
         from_middle = per_slice * slices + offset - (length - 1) / 2
         half = length / 2 - TIE_BREAK
+        if in_plane.min() > -half - from_middle.min() and in_plane.max() < half - from_middle.max():
+            continue  # Most scans reach past the field on most sides.
         within &= (in_plane > -half - from_middle) & (in_plane < half - from_middle)
     return within

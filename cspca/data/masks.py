@@ -52,8 +52,9 @@ def as_gland(volume: Volume) -> Volume:
     """The union of the mask's labels, without stray specks."""
     if (mask := as_mask(volume)) is None:
         raise InputError(f"{volume.name}: the gland mask is empty")
-    pieces, _ = ndimage.label(mask.array, CORNERS_TOUCH)
-    sizes = np.bincount(pieces[pieces > 0])
+    filled = mask.array > 0
+    pieces, count = ndimage.label(filled, CORNERS_TOUCH)
+    sizes = np.bincount(pieces[filled]) if count > 1 else np.array([0, np.count_nonzero(filled)])
     kept = sizes >= _SPECK_SHARE * sizes.max()
     millilitres = sizes * mask.grid.voxel_mm3 / 1000
     if not _GLAND_ML[0] <= millilitres[kept].sum() <= _GLAND_ML[1]:
@@ -61,9 +62,9 @@ def as_gland(volume: Volume) -> Volume:
             f"{volume.name}: the gland mask measures {millilitres[kept].sum():.1f} mL;"
             f" a prostate has {_GLAND_ML[0]} to {_GLAND_ML[1]} mL"
         )
-    notes = mask.notes
-    if stray := millilitres[~kept].sum():
-        notes = (*notes, f"{stray:.2g} mL of stray specks left out")
+    if not (stray := millilitres[~kept].sum()):
+        return replace(mask, array=filled)
+    notes = (*mask.notes, f"{stray:.2g} mL of stray specks left out")
     return trimmed(replace(mask, array=kept[pieces], notes=notes)) or mask
 
 

@@ -169,11 +169,11 @@ def _target_grid(images: StudyImages, preparation: Preparation, cover: sitk.Imag
 def _inside(images: StudyImages, grid: Grid) -> tuple[np.ndarray, list[str]]:
     """Where every sequence has signal. A border of zeros is padding from some earlier resampling."""
     inside = np.ones(grid.shape, dtype=bool)
-    notes = []
+    gland_size, notes = np.count_nonzero(images.gland.array), []
     for name, scan in images.scans.items():
         if (filled := trimmed(scan)) is None:
             raise InputError(f"{scan.name}: the {name.upper()} is zero everywhere")
-        share = reach(filled.grid, images.gland.grid)[images.gland.array].mean()
+        share = np.count_nonzero(reach(filled.grid, images.gland.grid) & images.gland.array) / gland_size
         coverage = f"the {name.upper()} covers only {math.floor(100 * share)}% of the gland"
         if share < _LEAST_COVERAGE:
             raise InputError(f"{scan.name}: {coverage} in {images.gland.name}")

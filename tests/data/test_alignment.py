@@ -11,8 +11,17 @@ from cspca.data.alignment import moved
 from cspca.data.dataset import load_dataset
 from cspca.data.dicom.series import list_series
 from cspca.data.geometry import resampled
-from cspca.data.preparation import Preparation, prepare_images, read_study
-from tests.data.builders import PROSTATEX_CONTRAST, centroid, lesion_contrast
+from cspca.data.preparation import Preparation, prepare_images, prepare_study, read_study
+from tests.data.builders import (
+    PROSTATEX_CONTRAST,
+    SMALL,
+    centroid,
+    grid_around,
+    lesion_contrast,
+    saved_case,
+    study_images,
+    with_values,
+)
 
 DISTORTED = "ProstateX-0001"
 """Gas in the rectum warps its diffusion, so that no shift fits well."""
@@ -82,6 +91,15 @@ def test_another_mans_diffusion_is_refused_even_without_headers(studies):
     scans = own.scans | {name: moved(other.scans[name], apart) for name in ("hbv", "adc")}
     with pytest.raises(InputError, match=r"0007/adc.nii.gz: does not show the gland of .*0004/t2w"):
         prepare_images(replace(own, scans=scans), Preparation())
+
+
+def test_noise_in_thick_slices_is_not_taken_for_another_mans_anatomy(tmp_path):
+    thick, rng = grid_around(spacing=(1, 1, 4.6)), np.random.default_rng(0)
+    images = study_images(thick, thick)
+    noisy = {
+        name: with_values(images[name], lambda v: v * rng.normal(1, 0.1, v.shape)) for name in ("t2w", "adc")
+    }
+    assert prepare_study(saved_case(tmp_path, images | noisy), SMALL).notes == ()
 
 
 def test_very_noisy_scans_are_neither_refused_nor_moved(studies):
