@@ -2,18 +2,34 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import nibabel as nib
 import numpy as np
 import SimpleITK as sitk
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from analysis.masks import Box
 from analysis.nifti import write_image
 
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+_SAME_VOXEL = 1e-4
+_CORNERS = np.array(list(itertools.product((0, 1), repeat=3)))
+
+
+def _mapped(affine: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return points @ affine[:3, :3].T + affine[:3, 3]
+
+
+def _window(array: np.ndarray, corner: np.ndarray, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """A box of the array, with 0 where it reaches beyond."""
+    window = np.zeros(shape, dtype=dtype)
+    low, high = np.maximum(corner, 0), np.minimum(corner + shape, array.shape)
+    if (low < high).all():
+        window[tuple(map(slice, low - corner, high - corner))] = array[tuple(map(slice, low, high))]
+    return window
 
 
 @dataclass(frozen=True)
@@ -49,7 +65,17 @@ class Grid:
     @property
     def affine(self) -> np.ndarray:
         """The 4x4 map from (column, row, slice) to LPS millimetres."""
-        return nib.affines.from_matvec(np.reshape(self.direction, (3, 3)) * self.spacing, self.origin)
+        return self._to_lps.copy()
+
+    @cached_property
+    def _to_lps(self) -> np.ndarray:
+        affine = np.eye(4)
+        affine[:3, :3], affine[:3, 3] = np.reshape(self.direction, (3, 3)) * self.spacing, self.origin
+        return affine
+
+    @cached_property
+    def _from_lps(self) -> np.ndarray:
+        return np.linalg.inv(self._to_lps)
 
     @property
     def ras_affine(self) -> np.ndarray:
@@ -58,15 +84,15 @@ class Grid:
 
     def to_lps(self, indices: ArrayLike) -> np.ndarray:
         """Positions of array indices, shaped (..., 3)."""
-        return nib.affines.apply_affine(self.affine, np.flip(indices, axis=-1))
+        return _mapped(self._to_lps, np.asarray(indices)[..., ::-1])
 
     def to_indices(self, lps: ArrayLike) -> np.ndarray:
         """Fractional array indices of positions, shaped (..., 3)."""
-        return np.flip(nib.affines.apply_affine(np.linalg.inv(self.affine), lps), axis=-1)
+        return _mapped(self._from_lps, np.asarray(lps))[..., ::-1]
 
     def corners_lps(self) -> np.ndarray:
         """The eight outer corners of the grid's voxels."""
-        return self.to_lps(list(itertools.product(*((-0.5, length - 0.5) for length in self.shape))))
+        return self.to_lps(_CORNERS * self.shape - 0.5)
 
     def box_around(self, other: "Grid") -> Box:
         """The part of this grid that `other` can reach, at least one voxel wide."""
@@ -107,12 +133,23 @@ class Grid:
 
     def take(self, array: np.ndarray, source: "Grid", *, nearest: bool = False) -> np.ndarray:
         """`resample` for an array on the `source` grid, working only where the two grids meet."""
+        if (corner := source._corner_of(self)) is not None:
+            dtype = np.float32 if not nearest else np.uint8 if array.dtype == bool else array.dtype
+            return _window(array, corner, self.shape, dtype)
         box, source_box = self.box_around(source), source.box_around(self)
         image = source.cropped(source_box).image(array[source_box])
         part = self.cropped(box).resample(image, nearest=nearest)
+        if part.shape == self.shape:
+            return part
         whole = np.zeros(self.shape, dtype=part.dtype)
         whole[box] = part
         return whole
+
+    def _corner_of(self, other: "Grid") -> np.ndarray | None:
+        """The index of the first voxel of `other`, if it is a box of this lattice."""
+        starts = self.to_indices(other.corners_lps()) + 0.5 - _CORNERS * other.shape
+        start = np.rint(starts[0]).astype(int)
+        return start if np.abs(starts - start).max() < _SAME_VOXEL else None
 
     def nifti(self, array: np.ndarray, description: str = "") -> nib.Nifti1Image:
         affine = self.ras_affine

@@ -13,6 +13,7 @@ from cspca.data.volume import Volume
 TIE_BREAK = 1e-3
 """Far below a voxel and far above a header's rounding, so ties fall one way however a file is stored."""
 _MAX_TILT_DEGREES = 60
+_SAME_VOXEL = 0.05
 
 sub_grid = Grid.sub_grid
 
@@ -21,7 +22,7 @@ def trimmed(volume: Volume) -> Volume | None:
     """The smallest box that holds every non-zero voxel, or `None` if there is none."""
     box = bounding_box(volume.array)
     array = volume.array[box]
-    return replace(volume, array=array, grid=volume.grid.cropped(box)) if array.size else None
+    return replace(volume, array=array, grid=volume.grid.cropped(box), undefined=None) if array.size else None
 
 
 def upright(t2w: Volume) -> Volume:
@@ -56,6 +57,20 @@ def resampled(volume: Volume, grid: Grid, *, nearest: bool = False) -> np.ndarra
     return grid.take(volume.array, volume.grid, nearest=nearest)
 
 
+def coincide(first: Grid, second: Grid) -> bool:
+    """Whether the same index means the same voxel in both, allowing for rounding in their headers."""
+    gap = second.to_indices(first.corners_lps()) - second.to_indices(second.corners_lps())
+    return first.size == second.size and bool(np.abs(gap).max() < 0.25)
+
+
+def same_lattice(part: Grid, whole: Grid) -> bool:
+    """Whether each voxel of `part` is one of `whole` or its continuation, in any axis order."""
+    steps = np.linalg.inv(whole.affine) @ part.affine
+    is_reordering = np.array_equal(np.abs(np.rint(steps[:3, :3])).sum(axis=0), np.ones(3))
+    corners = whole.to_indices(part.corners_lps()) + 0.5
+    return is_reordering and bool(np.abs(corners - np.rint(corners)).max() < _SAME_VOXEL)
+
+
 def reach(source: Grid, grid: Grid) -> np.ndarray:
     """True for the voxels of `grid` whose centres lie within `source`."""
     to_source = np.linalg.inv(source.affine) @ grid.affine
@@ -65,5 +80,7 @@ def reach(source: Grid, grid: Grid) -> np.ndarray:
         in_plane = per_column * columns + per_row * rows
         from_middle = per_slice * slices + offset - (length - 1) / 2
         half = length / 2 - TIE_BREAK
+        if in_plane.min() > -half - from_middle.min() and in_plane.max() < half - from_middle.max():
+            continue  # Most scans reach past the field on most sides.
         within &= (in_plane > -half - from_middle) & (in_plane < half - from_middle)
     return within

@@ -1,7 +1,7 @@
 """Putting a study's sequences and masks on one grid around the gland."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -10,18 +10,20 @@ import SimpleITK as sitk
 from analysis.errors import InputError
 from analysis.grid import Grid
 from analysis.prepared import PHANTOM_MARK, SEQUENCES, PreparedStudy
-from cspca.data import masks, signals
+from cspca.data import alignment, masks, signals
+from cspca.data.closeup import Closeup, detail
 from cspca.data.dicom.series import Catalogue, list_series
 from cspca.data.field import grown_to_cover, place_field
 from cspca.data.gaps import NO_GAPS, Gaps
-from cspca.data.geometry import reach, resampled, trimmed, upright
-from cspca.data.images import read_volume
+from cspca.data.geometry import reach, resampled, same_lattice, trimmed, upright
 from cspca.data.limits import check_voxels
 from cspca.data.manifest import Case
+from cspca.data.reading import MASKS, read_volumes
 from cspca.data.volume import Volume
 
 _LEAST_COVERAGE = 0.9
 _UNREMARKABLE_COVERAGE = 0.99
+_SURROUNDINGS_VOXELS = np.array([2, 8, 8])
 
 
 @dataclass(frozen=True)
@@ -66,15 +68,14 @@ def prepare_study(
 
 def read_study(case: Case, catalogue: Catalogue, gaps: Gaps = NO_GAPS) -> StudyImages:
     """Read every file of the study, and report the faults of all of them together."""
-    volumes: dict[str, Volume] = {}
+    volumes, read_faults = read_volumes(case, catalogue)
+    faults = [*gaps.faults(case.having(volumes)), *read_faults]
     lesion = None
-    faults = gaps.faults(case)
-    for name, source in case.sources.items():
+    for name in filter(volumes.__contains__, MASKS):
         try:
-            volumes[name] = read_volume(source, name, catalogue)
             if name == "gland":
                 volumes[name] = masks.as_gland(volumes[name])
-            if name == "lesion":
+            else:
                 lesion = masks.as_mask(volumes[name])
                 checked_label(case, lesion is not None)
         except InputError as error:
@@ -83,12 +84,16 @@ def read_study(case: Case, catalogue: Catalogue, gaps: Gaps = NO_GAPS) -> StudyI
         raise InputError("; ".join(dict.fromkeys(faults)))
     if gaps.gland_finder and "gland" not in volumes:
         volumes["gland"] = gaps.gland_finder(volumes["t2w"])
-    notes = tuple(f"{name}: {note}" for name, volume in volumes.items() for note in volume.notes)
+    notes = tuple(_note_on(name, note) for name, volume in volumes.items() for note in volume.notes)
     scans = {name: volumes[name] for name in SEQUENCES if name in volumes}
     notes += tuple(
         f"{masks.WARNING}the study has no {name.upper()}" for name in SEQUENCES if name not in scans
     )
     return StudyImages(scans, volumes["gland"], lesion, "lesion" in volumes, notes)
+
+
+def _note_on(column: str, note: str) -> str:
+    return masks.WARNING * note.startswith(masks.WARNING) + f"{column}: {note.removeprefix(masks.WARNING)}"
 
 
 def checked_label(case: Case, mask_has_lesion: bool) -> int:
@@ -108,13 +113,23 @@ def prepare_images(
     grid = _target_grid(images, preparation, cover)
     gland = resampled(images.gland, grid, nearest=True).astype(bool)
     inside, coverage_notes = _inside(images, grid)
-    if not (gland & inside).any():
-        raise InputError(f"{images.gland.name}: the gland falls between voxels of {grid.voxel_mm} mm")
-    signal, signal_notes = _signal(images.scans, grid, inside, gland)
+    signal = _signal(images, grid, inside, gland)
+    shifts, signal_notes = _compared(images)
+    if shifts:
+        images = _moved(images, shifts)
+        inside, coverage_notes = _inside(images, grid)
+        signal = _signal(images, grid, inside, gland)
+    for scan in images.scans.values():
+        signals.check_defined(scan, images.gland)
+    if "adc" in signal:
+        unit, factor = signals.adc_unit(images.scans["adc"], signal["adc"][gland & inside])
+        signal["adc"] *= factor
+        signal_notes += [f"adc: converted from {unit} to 1e-6 mm2/s"] * (factor != 1)
 
     lesion = lesion_voxels = None
     lesion_notes = []
     if images.lesion:
+        masks.check_not_the_gland(images.lesion, images.gland)
         lesion = resampled(images.lesion, grid, nearest=True)
         lesion_voxels = masks.voxels_on_scan(images.lesion, t2w.grid)
         lesion_notes = masks.lesion_losses(images.lesion, grid, inside)
@@ -134,6 +149,7 @@ def prepare_images(
             *signal_notes,
             *masks.shape_warnings(images.gland),
             *coverage_notes,
+            *(masks.stray_lesion_warnings(images.lesion, images.gland) if images.lesion else ()),
             *lesion_notes,
         ),
     )
@@ -153,11 +169,11 @@ def _target_grid(images: StudyImages, preparation: Preparation, cover: sitk.Imag
 def _inside(images: StudyImages, grid: Grid) -> tuple[np.ndarray, list[str]]:
     """Where every sequence has signal. A border of zeros is padding from some earlier resampling."""
     inside = np.ones(grid.shape, dtype=bool)
-    notes = []
+    gland_size, notes = np.count_nonzero(images.gland.array), []
     for name, scan in images.scans.items():
         if (filled := trimmed(scan)) is None:
             raise InputError(f"{scan.name}: the {name.upper()} is zero everywhere")
-        share = reach(filled.grid, images.gland.grid)[images.gland.array].mean()
+        share = np.count_nonzero(reach(filled.grid, images.gland.grid) & images.gland.array) / gland_size
         coverage = f"the {name.upper()} covers only {math.floor(100 * share)}% of the gland"
         if share < _LEAST_COVERAGE:
             raise InputError(f"{scan.name}: {coverage} in {images.gland.name}")
@@ -167,16 +183,44 @@ def _inside(images: StudyImages, grid: Grid) -> tuple[np.ndarray, list[str]]:
     return inside, notes
 
 
-def _signal(
-    scans: dict[str, Volume], grid: Grid, inside: np.ndarray, gland: np.ndarray
-) -> tuple[dict[str, np.ndarray], list[str]]:
-    signal = {name: np.where(inside, resampled(scan, grid), 0) for name, scan in scans.items()}
-    in_gland = {name: values[gland & inside] for name, values in signal.items()}
+def _signal(images: StudyImages, grid: Grid, inside: np.ndarray, gland: np.ndarray) -> dict[str, np.ndarray]:
+    if not (seen := np.flatnonzero(gland & inside)).size:
+        raise InputError(f"{images.gland.name}: the gland falls between voxels of {grid.voxel_mm} mm")
+    signal = {name: resampled(scan, grid) for name, scan in images.scans.items()}
+    in_gland = {name: values.take(seen) for name, values in signal.items()}
+    padding, inside_count = ~inside, np.count_nonzero(inside)
+    for name, scan in images.scans.items():
+        signal[name][padding] = 0
+        negative_share = np.count_nonzero(signal[name] < 0) / inside_count
+        signals.check_not_normalised(name, scan, negative_share, in_gland[name])
+    signals.check_distinct(images.scans, in_gland)
+    return signal
+
+
+def _compared(images: StudyImages) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Check that each sequence shows this gland as it should. Gives the shifts that align them, and notes."""
+    scans = images.scans
+    closeup = Closeup.of(scans["t2w"], images.gland)
+    views = {name: closeup.view(scan) for name, scan in scans.items()}
+    details = {name: detail(view) for name, view in views.items()}
+    surroundings = closeup.widened(_SURROUNDINGS_VOXELS).grid
     for name, scan in scans.items():
-        signals.check_not_normalised(name, scan, signal[name][inside], in_gland[name])
-    signals.check_diffusion_order(scans, in_gland)
-    if "adc" not in scans:
-        return signal, []
-    unit, factor = signals.adc_unit(scans["adc"], in_gland["adc"])
-    signal["adc"] *= factor
-    return signal, [] if factor == 1 else [f"adc: converted from {unit} to 1e-6 mm2/s"]
+        signals.check_shows_anatomy(name, trimmed(scan) or scan, surroundings)
+    signals.check_diffusion(scans, closeup.core(), views, details)
+    if "adc" in scans:
+        signals.adc_unit(
+            scans["adc"], views["adc"][closeup.gland]
+        )  # What is no ADC at all is refused as such.
+    shifts = alignment.shifts(closeup, scans, details)
+    notes = signals.gradient_warnings(closeup, views)
+    return shifts, [*notes, alignment.shift_note(shifts)] if shifts else notes
+
+
+def _moved(images: StudyImages, shifts: dict[str, np.ndarray]) -> StudyImages:
+    """A lesion that was drawn on the voxels of a diffusion image goes with that image."""
+    scans = images.scans | {name: alignment.moved(images.scans[name], mm) for name, mm in shifts.items()}
+    lesion = images.lesion
+    if lesion and not same_lattice(lesion.grid, images.scans["t2w"].grid):
+        drawn_on = [name for name in shifts if same_lattice(lesion.grid, images.scans[name].grid)]
+        lesion = alignment.moved(lesion, shifts[drawn_on[0]]) if drawn_on else lesion
+    return replace(images, scans=scans, lesion=lesion)
