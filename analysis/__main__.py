@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from analysis.endings import run_command
 from analysis.errors import InputError
 
 
@@ -27,7 +28,7 @@ def _regions(run: Path, threshold: float | None = None) -> str:
     counts = ", ".join(f"{count} {kind}" for kind, count in table["region"].value_counts().items())
     return (
         f"Regions: {counts or 'none'}. Without a contrast ratio: {(table['note'] != '').sum()}.\nCases left "
-        f"out as failed or unlabelled: {len(loaded.cases) - len(loaded.scored)}.\n{run / 'regions.csv'}"
+        f"out as failed, unlabelled or seen: {len(loaded.cases) - len(loaded.scored)}.\n{run / 'regions.csv'}"
     )
 
 
@@ -40,7 +41,7 @@ def _report(runs: list[Path], out: Path, **options: Any) -> str:
         return str(write_report(runs, out, Options(**options)))
     if len(runs) > 1:
         raise InputError(f"{studies[0]} is a study, which gets a report of its own; name it alone")
-    if unused := [f"--{name}" for name in options if name not in ("sensitivity", "prevalence")]:
+    if unused := [f"--{name}" for name in options if name not in ("sensitivity", "prevalence", "by")]:
         raise InputError(f"{studies[0]} is a study, and only a report on runs takes {' or '.join(unused)}")
     return str(write_study_report(studies[0], out, Options(**options)))
 
@@ -83,15 +84,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     arguments = vars(_parser().parse_args(argv))
     logging.basicConfig(format="%(message)s")
     logging.getLogger("analysis").setLevel(logging.INFO)
-    try:
+
+    def command() -> int:
         print(arguments.pop("action")(**arguments))
-    except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    return 0
+        return 0
+
+    return run_command(command, argv)
 
 
 if __name__ == "__main__":

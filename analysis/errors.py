@@ -10,6 +10,10 @@ class InputError(ValueError):
     """A fault that the user can mend. Commands show the message alone, so it names the file and the cause."""
 
 
+class WriteError(OSError):
+    """A file that could not be written, as on a full or read-only disk. It ends a batch, not one case."""
+
+
 class UndefinedError(InputError):
     """The data give this statistic no value. The message is the reason, shown in the value's place."""
 

@@ -4,13 +4,13 @@ import json
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from analysis.errors import InputError
+from analysis.errors import InputError, WriteError
 
 # Text that starts with the quote is escaped too, which makes the escape reversible.
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r']")
@@ -18,15 +18,34 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path` in whatever the system refuses, since the error of a full disk names no file."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except (OSError, RuntimeError) as error:
+        # torch.save raises an error of its own while it cleans up after the system's.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        # NumPy reports a short write with neither number nor name.
+        reason = cause.strerror or f"{cause}; is the disk full?"
+        raise WriteError(cause.errno, f"cannot be written ({reason})", str(path)) from error
+
+
+@contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
     """Yield a scratch path with the same suffixes, which replaces `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex[:12]}-{path.name}")
     try:
-        yield scratch
-        scratch.replace(path)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            scratch.replace(path)
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):  # On a read-only disk even removing an absent file fails.
+            scratch.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from analysis.errors import InputError
+from analysis.endings import run_command
 
 COMMANDS = {
     "init": "copy the bundles out of the installed package",
@@ -26,6 +26,10 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
+    return run_command(lambda: _run(argv), argv)
+
+
+def _run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="cspca", description="Tools around the cspca MONAI bundles.")
     parser.add_argument("--version", action="version", version=version("cspca"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -39,11 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     for package in ("cspca", "analysis"):
         logging.getLogger(package).setLevel(logging.INFO)
-    try:
-        return int(arguments.run(arguments))
-    except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+    return int(arguments.run(arguments))
 
 
 if __name__ == "__main__":  # An unpacked export has no `cspca` script.

@@ -141,8 +141,8 @@ class Resume:
     def _save(self, engine: Any) -> None:
         state = {name: part.state_dict() for name, part in self.parts.items()}
         state |= {"epoch": engine.state.epoch, "log": engine.state.metric_details}
-        with written_whole(self.path) as scratch:
-            torch.save(state, scratch)
+        with written_whole(self.path) as scratch, scratch.open("wb") as file:
+            torch.save(state, file)  # Given a path, it would not say why a write failed.
 
     def _load(self, engine: Any) -> None:
         if not self.path.exists():
