@@ -11,6 +11,7 @@ from analysis.bootstrap import FEWEST_PATIENTS, RESAMPLES, Estimate, Statistic, 
 from analysis.decision import positives_needed
 from analysis.errors import InputError
 from analysis.metrics import matched_point, operating_curve
+from analysis.run import scorable
 from analysis.significance import discordant_patients, mcnemar
 
 MATCHED_SENSITIVITY = 0.94
@@ -37,7 +38,7 @@ def pair_cases(tables: Mapping[str, pd.DataFrame]) -> list[pd.DataFrame]:
     for name, table in others:
         if len(odd := first.index.symmetric_difference(table.index)):
             raise InputError(f"{first_name} and {name} hold different cases: {odd[0]} is in only one of them")
-    usable = [table.index[(table["status"] == "ok") & table["label"].notna()] for table in tables.values()]
+    usable = [table.index[scorable(table)] for table in tables.values()]
     shared = sorted(set.intersection(*map(set, usable)))
     for name, table in others:
         for column in ("label", "patient_id"):

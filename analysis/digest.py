@@ -14,7 +14,7 @@ from analysis.run import Run
 from analysis.run_folder import next_earlier_folder
 from analysis.summary import score_maps, summarise
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 IDEAL = "ideal"
 # No case id ends in .json, so these are never in a case's way.
 _DIGEST, _REGIONS = "digest.json", "digest-regions.json"
@@ -66,10 +66,11 @@ def _measure(run: Run) -> dict[str, Any]:
         regions = run_regions(run).to_json(orient="table", index=False, double_precision=15)
         write_text(run.folder / _REGIONS, regions)
     left_out = run.cases.drop(run.scored.index)
+    unscored = left_out["label"].isna().map({True: "it has no label", False: "the weights have seen it"})
     return {
         "summary": _evaluation_summary(run) or summarise(run, score_maps(run)),
         "patients": run.cases["patient_id"].nunique(),
-        "left_out": left_out["reason"].where(left_out["status"] != "ok", "it has no label").to_dict(),
+        "left_out": left_out["reason"].where(left_out["status"] != "ok", unscored).to_dict(),
         "shift": run.header.get("shift"),
         "regions_bytes": _size(run.folder / _REGIONS) if ideal else None,
     }

@@ -1,5 +1,6 @@
 """Reading a run folder. Volumes are loaded one at a time, when asked for."""
 
+import os
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from analysis.evidence_metrics import NUMBER_COLUMNS, TEXT_COLUMNS
 from analysis.files import read_table
 from analysis.nifti import GZIP_ERRORS, read_voxels
 from analysis.prepared import PreparedStudy
-from analysis.run_folder import PREFIXES, case_folder, read_header
+from analysis.run_folder import MOVED_TO, PREFIXES, TRAINED, TUNED, UNKNOWN, case_folder, read_header
 
 _NUMERIC = ("label", "score", "flagged", "bare_score", "bare_flagged", "phantom", "demo_weights")
 
@@ -35,12 +36,21 @@ class Run:
     def load(cls, folder: Path | str) -> Self:
         folder = Path(folder)
         header = read_header(folder)
+        if MOVED_TO in header:
+            raise InputError(f"{folder}: this run has moved to {folder / header[MOVED_TO]}")
         if not header["complete"]:
             raise InputError(f"{folder}: this run is still going, or was stopped before it finished")
         path = folder / "cases.csv"
         cases = _read_numbers(path, ["case_id", "patient_id", "label", "status", "score", *header["strata"]])
         if len(repeated := cases["case_id"][cases["case_id"].duplicated()]):
             raise InputError(f"{path}: case {repeated.iloc[0]} is listed twice")
+        if "seen" in header["strata"]:  # A manifest's column, from before the name was a result's.
+            cases = cases.rename(columns={"seen": "manifest_seen"})
+            header["strata"] = ["manifest_seen" if name == "seen" else name for name in header["strata"]]
+        # Runs without these columns: evaluation refused seen patients, but inference never looked.
+        unrecorded = {"seen": UNKNOWN if header.get("kind") == "inference" else ""}
+        unrecorded |= {"missing_sequences": "", "computed_sequences": ""}
+        cases = cases.assign(**{name: cell for name, cell in unrecorded.items() if name not in cases})
         return cls(folder, header, cases.set_index("case_id"))
 
     @property
@@ -71,8 +81,8 @@ class Run:
 
     @property
     def scored(self) -> pd.DataFrame:
-        """The cases that metrics can use: processed, and of known truth."""
-        return self.cases[(self.cases["status"] == "ok") & self.cases["label"].notna()]
+        """The cases that metrics can use: see `scorable`."""
+        return self.cases[scorable(self.cases)]
 
     def tune_scores(self) -> pd.DataFrame | None:
         """The tune set's `label`, `score` and `bare_score`, when the run has them."""
@@ -87,8 +97,15 @@ class Run:
         return _read_numbers(path, columns, NUMBER_COLUMNS) if path.exists() else None
 
     def study(self, case_id: str) -> PreparedStudy:
-        name = str(self.cases.loc[case_id, "prepared"])
-        return PreparedStudy.load(self.folder / self.header["prepared_dir"] / name)
+        prepared_dir = self.folder / self.header["prepared_dir"]
+        path = prepared_dir / str(self.cases.loc[case_id, "prepared"])
+        if not path.exists():
+            raise InputError(
+                f"{self.folder}: the prepared study of {case_id} is not at {os.path.normpath(path)}. A run "
+                "needs the cache that it was made with: copy the cache's `prepared` folder there, or set "
+                "prepared_dir in run.json to where it is, or make the run again"
+            )
+        return PreparedStudy.load(path)
 
     def logits(self, case_id: str, model: str = "model") -> np.ndarray:
         """Lesion log-odds on the prepared grid."""
@@ -107,6 +124,12 @@ class Run:
             yield path
         except (*GZIP_ERRORS, ValueError, ImageFileError, zipfile.BadZipFile) as error:
             raise InputError(f"{path}: cannot read this map ({error})") from error
+
+
+def scorable(cases: pd.DataFrame) -> pd.Series:
+    """Whether each case was processed, is of known truth, and neither trained nor tuned the weights."""
+    usable = (cases["status"] == "ok") & cases["label"].notna()
+    return usable & ~cases["seen"].isin([TRAINED, TUNED]) if "seen" in cases else usable
 
 
 def _read_numbers(path: Path, required: list[str], numeric: Sequence[str] = _NUMERIC) -> pd.DataFrame:

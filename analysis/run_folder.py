@@ -11,6 +11,8 @@ from analysis.errors import InputError
 FORMAT = "cspca run"
 FORMAT_VERSION = 1
 EARLIER = "_earlier"
+MOVED_TO = "moved_to"
+"""In the header of a run whose copy under `_earlier` is whole, while its files here are being removed."""
 IMPORTED = "imported"
 """The `kind` of a run made from another detector's maps."""
 PREFIXES = {"model": "", "bare": "bare_"}
@@ -28,8 +30,10 @@ CASE_FILES = (
 )
 RESULT_COLUMNS = (
     *("case_id", "patient_id", "label", "status", "score", "flagged", "bare_score", "bare_flagged"),
-    *("reason", "phantom", "demo_weights", "prepared"),
+    *("reason", "phantom", "demo_weights", "prepared", "missing_sequences", "computed_sequences", "seen"),
 )
+TRAINED, TUNED, CALIBRATED, UNKNOWN = "trained", "tuned", "calibrated", "unknown"
+"""What the `seen` column may say that the weights have had to do with a case's patient."""
 
 _RESERVED_FOLDER = re.compile(f"_*({'|'.join(map(re.escape, (*RUN_FILES, EARLIER)))})", re.IGNORECASE)
 _RESERVED_COLUMN = re.compile(f"(manifest_)*({'|'.join(RESULT_COLUMNS)})", re.IGNORECASE)

@@ -16,22 +16,25 @@ from analysis.decision import MIN_VOLUME_MM3, critical_threshold, detections, mi
 from analysis.errors import InputError
 from analysis.files import read_table, write_json, write_table, written_whole
 from analysis.findings import Explain, describe_findings, detection_map
+from analysis.folders import claim, keep_aside
 from analysis.masks import bounding_box
-from analysis.prepared import SEQUENCES, PreparedStudy
+from analysis.prepared import PreparedStudy
 from analysis.run_folder import (
     CASE_FILES,
     FORMAT,
     FORMAT_VERSION,
+    MOVED_TO,
     PREFIXES,
     RESULT_COLUMNS,
     RUN_FILES,
     case_folder,
-    next_earlier_folder,
     read_header,
     stratum_column,
 )
+from analysis.scan_map import probability_on_scan
+from analysis.sequences import sequence_marks
 
-DEMO_MARK = "cspca DEMO: weights trained on phantoms, not a clinical result"
+DEMO_MARK = "cspca DEMO: phantom weights, not a clinical result"
 
 logger = logging.getLogger(__name__)
 
@@ -42,13 +45,18 @@ class CaseInfo:
     patient_id: str
     label: int | None
     strata: Mapping[str, str] = field(default_factory=dict)
+    seen: str = ""
+    """How the weights have met this patient, as in the `seen` column."""
+    unnamed_sequences: tuple[str, ...] = ()
+    """Those that the manifest lacks, which is all that is known of a case that failed."""
 
 
 class RunWriter:
     """Decisions are made on the prepared grid; maps are written on the scan's own grid.
 
     `threshold` is a probability. `description` goes into `run.json`. A case that cannot be recorded is
-    marked as failed, and listed in `failures` with the reason.
+    marked as failed, and listed in `failures` with the reason. No other run can start in the folder until
+    this one is finished.
     """
 
     def __init__(
@@ -81,6 +89,8 @@ class RunWriter:
             "versions": versions | description.get("versions", {}),
         }
         self.header = own | {key: value for key, value in description.items() if key not in own}
+        _refuse_foreign_files(folder)
+        self.lock = claim(folder)
         _make_room(folder)
         write_json(folder / "run.json", self.header)
 
@@ -103,11 +113,12 @@ class RunWriter:
         if not all((each < np.inf).all() for each in maps.values()):
             self.add_failure(case, "the network's output holds NaN or infinity")
         elif self._claim_folder(case, maps):
-            for prefix, each in maps.items():
-                probability = study.scan_grid.take(special.expit(each), study.grid)
-                self._write_map(case, study, f"{prefix}probability", probability)
             min_size = min_voxels(study.grid.voxel_mm3, self.min_volume_mm3)
             scores = {prefix: critical_threshold(each, min_size) for prefix, each in maps.items()}
+            for prefix, each in maps.items():
+                grids = study.grid, study.scan_grid
+                probability = probability_on_scan(each, scores[prefix], *grids, self.min_volume_mm3)
+                self._write_map(case, study, f"{prefix}probability", probability)
             self._record(case, study, prepared_name, maps[""], scores, explain)
 
     def add_imported(self, case: CaseInfo, study: PreparedStudy, probability: np.ndarray) -> None:
@@ -129,7 +140,9 @@ class RunWriter:
 
     def add_failure(self, case: CaseInfo, reason: str) -> None:
         self.failures[case.case_id] = reason
-        self._add_row(case, status="failed", reason=reason)
+        self._add_row(
+            case, status="failed", reason=reason, missing_sequences=" ".join(case.unnamed_sequences)
+        )
 
     def finish(self, extra: Mapping[str, Any] | None = None) -> None:
         """`extra` adds keys to `run.json`. It cannot change those that are there."""
@@ -140,6 +153,7 @@ class RunWriter:
         write_table(self.folder / "cases.csv", table)
         added = {key: value for key, value in (extra or {}).items() if key not in self.header}
         write_json(self.folder / "run.json", self.header | added | {"complete": True, "strata": strata})
+        self.lock.release()
 
     def _claim_folder(self, case: CaseInfo, maps: dict[str, np.ndarray]) -> bool:
         """Write `logits.npz`, which marks the case's files as ours, unless someone else's are in the way."""
@@ -156,7 +170,12 @@ class RunWriter:
 
     def _write_map(self, case: CaseInfo, study: PreparedStudy, name: str, values: np.ndarray) -> None:
         path = case_folder(self.folder, case.case_id) / f"{name}.nii.gz"
-        study.scan_grid.write_nifti(path, values, DEMO_MARK if self.demo_weights else "")
+        marks = [DEMO_MARK] * self.demo_weights + [
+            f"{kind.removesuffix('_sequences')} {' '.join(names).upper()}"
+            for kind, names in sequence_marks(study).items()
+            if names
+        ]
+        study.scan_grid.write_nifti(path, values, "; ".join(marks))
 
     def _record(
         self,
@@ -178,7 +197,7 @@ class RunWriter:
                 "flagged": bool(regions),
                 "demo_weights": self.demo_weights,
                 "phantom": study.phantom,
-                "missing_sequences": [name for name in SEQUENCES if name not in study.signal],
+                **sequence_marks(study),
                 "notes": study.notes,
                 "findings": describe_findings(regions, logits, study.grid, explain),
             },
@@ -186,10 +205,11 @@ class RunWriter:
         decision: dict[str, float] = {}
         for prefix, score in scores.items():
             decision |= {f"{prefix}score": score, f"{prefix}flagged": int(score > self.threshold_logit)}
-        self._add_row(case, status="ok", **decision, phantom=int(study.phantom), prepared=prepared)
+        marks = {kind: " ".join(names) for kind, names in sequence_marks(study).items()}
+        self._add_row(case, status="ok", **decision, **marks, phantom=int(study.phantom), prepared=prepared)
 
     def _add_row(self, case: CaseInfo, **outcome: Any) -> None:
-        row = {"case_id": case.case_id, "patient_id": case.patient_id, "label": case.label}
+        row = {"case_id": case.case_id, "patient_id": case.patient_id, "label": case.label, "seen": case.seen}
         strata = {stratum_column(name): value for name, value in case.strata.items()}
         self.rows.append(row | outcome | {"demo_weights": int(self.demo_weights)} | strata)
 
@@ -199,27 +219,38 @@ def _log_odds(probability: np.ndarray) -> np.ndarray:
     return special.logit(np.minimum(probability.astype(float), 1 - 2.0**-25)).astype(np.float32)
 
 
+def _refuse_foreign_files(folder: Path) -> None:
+    if taken := [folder / name for name in RUN_FILES if (folder / name).exists()]:
+        try:
+            read_header(folder)
+        except InputError as error:
+            raise InputError(
+                f"{taken[-1]} would be overwritten; choose another output folder ({error})"
+            ) from error
+
+
 def _make_room(folder: Path) -> None:
-    """Move an earlier run into `_earlier/N`, where it stays readable. Other files stay where they are."""
-    taken = [folder / name for name in RUN_FILES if (folder / name).exists()]
-    if not taken:
+    """Move an earlier run into `_earlier/N`. Other files stay where they are.
+
+    Nothing is removed until the copy is whole, so a kill at any moment leaves a run that can be read.
+    """
+    if not (folder / "run.json").exists():
         return
-    try:
-        header = read_header(folder)
-    except InputError as error:
-        raise InputError(
-            f"{taken[-1]} would be overwritten; choose another output folder ({error})"
-        ) from error
-    aside = next_earlier_folder(folder)
-    if header["prepared_dir"] != ".":
-        header["prepared_dir"] = f"../../{header['prepared_dir']}"
-    write_json(aside / "run.json", header)
-    for case_dir in _case_folders(folder):
-        _move([case_dir / name for name in CASE_FILES], aside / case_dir.name)
+    header, case_dirs = read_header(folder), _case_folders(folder)
+    paths = [case_dir / name for case_dir in case_dirs for name in CASE_FILES]
+    paths = [path for path in (*paths, *(folder / name for name in RUN_FILES[:-1])) if path.exists()]
+    if MOVED_TO not in header:
+        prepared_dir = "." if header["prepared_dir"] == "." else f"../../{header['prepared_dir']}"
+        aside = keep_aside(folder, paths, {"run.json": header | {"prepared_dir": prepared_dir}})
+        header |= {"complete": False, MOVED_TO: aside.relative_to(folder).as_posix()}
+        write_json(folder / "run.json", header)
+    for path in paths:
+        if (folder / header[MOVED_TO] / path.relative_to(folder)).exists():
+            path.unlink()
+    for case_dir in case_dirs:
         if not any(case_dir.iterdir()):
             case_dir.rmdir()
-    _move(taken[:-1], aside)
-    logger.info("The earlier run is kept in %s", aside)
+    logger.info("The earlier run is kept in %s", folder / header[MOVED_TO])
 
 
 def _case_folders(run: Path) -> list[Path]:
@@ -230,9 +261,3 @@ def _case_folders(run: Path) -> list[Path]:
     cases = read_table(run / "cases.csv")
     listed = {case_folder(run, case_id) for case_id in cases["case_id"][cases["status"] == "ok"]}
     return [folder for folder in found if folder in listed]
-
-
-def _move(paths: list[Path], folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    for path in filter(Path.exists, paths):
-        path.rename(folder / path.name)

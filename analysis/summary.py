@@ -14,7 +14,7 @@ from analysis.masks import bounding_box, dice
 from analysis.prepared import PreparedStudy
 from analysis.regions import lesions
 from analysis.run import Run
-from analysis.run_folder import IMPORTED
+from analysis.run_folder import CALIBRATED, IMPORTED, UNKNOWN
 
 METRIC_NAMES = {
     "case_auroc": "Case AUROC",
@@ -28,6 +28,12 @@ METRIC_NAMES = {
 _CAVEATS = {
     "failed": "Cases that failed, left out of every metric",
     "unlabelled": "Cases without a label, left out of every metric",
+    "seen": "Cases whose patient trained or tuned these weights, left out of every metric",
+    "calibrated": "Cases that calibrated the threshold, which makes sensitivity optimistic",
+    "unchecked": "Cases that could not be checked against the patients that trained these weights",
+    "missing_sequences": "Cases scored without HBV or ADC, at a threshold meant for all three sequences",
+    "computed_hbv": "Cases whose HBV was computed, and not the scanner's",
+    "computed_adc": "Cases whose ADC was computed, and not the scanner's",
     "positive_without_mask": "Positives without a lesion mask, left out of Dice, PI-CAI metrics and regions",
     "lesions_outside_field": "Lesions outside the field that the model saw, counted as misses",
     "lesions_partly_outside_field": "Lesions partly outside the field",
@@ -86,7 +92,8 @@ def _shares_in_field(study: PreparedStudy, scan_lesion: np.ndarray) -> list[floa
 
 
 def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
-    processed, labels = run.cases["status"] == "ok", run.scored["label"]
+    processed, scored = run.cases["status"] == "ok", run.scored
+    labels, unlabelled = scored["label"], int((processed & run.cases["label"].isna()).sum())
     summary = {
         "threshold": run.threshold,
         "dice_threshold": run.outline_threshold,
@@ -98,7 +105,15 @@ def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
             "positive": int((labels == 1).sum()),
             "negative": int((labels == 0).sum()),
             "failed": int((~processed).sum()),
-            "unlabelled": int(processed.sum()) - len(labels),
+            "unlabelled": unlabelled,
+            "seen": int(processed.sum()) - unlabelled - len(labels),
+            "calibrated": int((scored["seen"] == CALIBRATED).sum()),
+            "unchecked": int((scored["seen"] == UNKNOWN).sum()),
+            "missing_sequences": int((run.cases["missing_sequences"][processed] != "").sum()),
+            **{
+                f"computed_{name}": int(run.cases["computed_sequences"].str.contains(name).sum())
+                for name in ("hbv", "adc")
+            },
             "positive_without_mask": maps.positive_without_mask,
             "lesions": sum(case.lesions for case in maps.matches["model"]),
             "lesions_outside_field": sum(share == 0 for share in maps.shares_in_field),
@@ -140,7 +155,7 @@ def _mean_dice(values: list[float]) -> float:
 
 def caveats(counts: dict[str, int]) -> list[str]:
     """What the metrics leave out, in plain words."""
-    return [f"{words}: {counts[name]}." for name, words in _CAVEATS.items() if counts[name]]
+    return [f"{words}: {counts[name]}." for name, words in _CAVEATS.items() if counts.get(name)]
 
 
 def _cell(value: float | bool | None) -> str:
