@@ -9,13 +9,13 @@ import pandas as pd
 from scipy import special
 
 from analysis.contrast import contrasts, ring
-from analysis.decision import false_positives, min_voxels
+from analysis.decision import detections, false_positives, min_voxels
 from analysis.errors import InputError
 from analysis.masks import Region
 from analysis.prepared import SEQUENCES, PreparedStudy
 from analysis.regions import lesions, mirrored, random_control
 from analysis.run import Run
-from analysis.suppression import cosine_similarity, unmatched
+from analysis.suppression import GONE, cosine_similarity, fates, unmatched
 
 FALSE_POSITIVE_KINDS = {"model": "false_positive", "bare": "bare_false_positive"}
 _COLUMNS = {
@@ -31,6 +31,7 @@ _COLUMNS = {
     "ring_voxels": "int",
     **dict.fromkeys(SEQUENCES, "float"),
     "cosine_to_lesion": "float",
+    "fate": "str",
     "suppressed": "Int64",
     "created": "Int64",
     "note": "str",
@@ -133,10 +134,15 @@ def _rows(
     truth, healthy = lesion_voxels(study), _healthy(study)
     cancer = _measure(study, Region.of(truth), healthy) if truth.any() else {}
     models = {FALSE_POSITIVE_KINDS[model]: model for model in logits}
-    changes = _changes(named, truth.shape) if "bare" in logits else {}
+    changes = {}
+    if "bare" in logits:
+        min_size = min_voxels(study.grid.voxel_mm3, min_volume_mm3)
+        changes = _changes(
+            named, detections(logits["model"], special.logit(threshold), min_size), truth.shape
+        )
     for kind, number, region, shape_of in named:
         peak = special.expit(float(region.values(logits[models.get(kind, "model")]).max()))
-        row = {"region": kind, "number": number, "shape_of": shape_of, "peak_probability": peak}
+        row = {"region": kind, "number": number, "shape_of": shape_of, "peak_probability": peak, "fate": ""}
         row |= _measure(study, region, healthy) | changes.get((kind, number), {})
         if kind in models:
             vectors = ([each.get(name) for name in study.signal] for each in (row, cancer))
@@ -144,16 +150,21 @@ def _rows(
         yield row
 
 
-def _changes(named: list[NamedRegion], shape: tuple[int, ...]) -> dict[tuple[str, int], dict[str, int]]:
-    """By kind and number, whether the head created or suppressed each false positive."""
-    found = {
-        model: [each.region for each in named if each.kind == kind]
-        for model, kind in FALSE_POSITIVE_KINDS.items()
-    }
+def _changes(
+    named: list[NamedRegion], refined_detections: list[Region], shape: tuple[int, ...]
+) -> dict[tuple[str, int], dict[str, Any]]:
+    """By kind and number, what the head did to each false positive."""
+    kinds = FALSE_POSITIVE_KINDS["bare"], FALSE_POSITIVE_KINDS["model"]
+    bare, refined = ([each.region for each in named if each.kind == kind] for kind in kinds)
+    old = zip(fates(bare, refined_detections, shape), unmatched(bare, refined, shape), strict=True)
+    rows: tuple[list[dict[str, Any]], ...] = (
+        [{"fate": fate, "suppressed": int(alone)} for fate, alone in old],
+        [{"created": int(past == GONE)} for past in fates(refined, bare, shape)],
+    )
     return {
-        (FALSE_POSITIVE_KINDS[model], number): {change: int(alone)}
-        for model, other, change in (("model", "bare", "created"), ("bare", "model", "suppressed"))
-        for number, alone in enumerate(unmatched(found[model], found[other], shape), start=1)
+        (kind, number): row
+        for kind, each in zip(kinds, rows, strict=True)
+        for number, row in enumerate(each, start=1)
     }
 
 

@@ -9,6 +9,7 @@ from analysis.errors import UndefinedError
 from analysis.masks import Region, dice, numbered
 
 SURVIVAL_DICE = 0.3
+GONE, SHRUNK, KEPT = "gone", "shrunk", "kept"
 NO_LESION = "no lesion to compare"
 _SIZE_EDGES_MM3 = (0, 37.5, 150, 750, np.inf)
 _SIZE_NAMES = ("under 37.5 mm³", "37.5 to 150 mm³", "150 to 750 mm³", "750 mm³ or more")
@@ -21,6 +22,16 @@ def unmatched(regions: list[Region], others: list[Region], shape: tuple[int, ...
     return [
         not (dice(counts, region.size, sizes) > SURVIVAL_DICE).any()
         for region, counts in zip(regions, shared, strict=True)
+    ]
+
+
+def fates(before: list[Region], after: list[Region], shape: tuple[int, ...]) -> list[str]:
+    """What became of each of the backbone's regions, by the refined model's detections that overlap it."""
+    volume, sizes = numbered(after, shape), np.array([0, *(each.size for each in after)])
+    remains = (sizes[np.unique(region.values(volume))].sum() for region in before)
+    return [
+        GONE if not left else SHRUNK if left < region.size else KEPT
+        for region, left in zip(before, remains, strict=True)
     ]
 
 

@@ -11,6 +11,7 @@ from analysis.prepared import SEQUENCES
 from analysis.region_table import FALSE_POSITIVE_KINDS
 from analysis.report.series import Series
 from analysis.resemblance import ALL_SEQUENCES, patient_contrasts
+from analysis.suppression import GONE, KEPT, SHRUNK
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def _detection(series: Series) -> Answer:
     question = "How many cancers did it find?"
     labels, flagged = series.cases["label"].to_numpy(), series.column("flagged").mean(axis=0)
     if not len(labels):
-        return Answer(question, "Cannot tell", "No case was both processed and labelled.")
+        return Answer(question, "Cannot tell", "No case was processed, labelled and new to the weights.")
     found, alarms = (f"{round(flagged[labels == k].sum(), 1):g} of {(labels == k).sum()}" for k in (1, 0))
     detail = (
         f"It also flagged {alarms} cases without cancer." if (labels == 0).any() else "Every case has cancer."
@@ -95,23 +96,18 @@ def false_positives(series: Series) -> Answer:
             "No processed case has a lesion mask or a negative label, so no detection is known to be false."
         )
         return Answer(question, "Cannot tell", detail)
-    # The paper's subject is the backbone's false positives; the head's share of them is told after.
-    model = "bare" if counts.get("bare_false_positive") else "model"
-    kind = FALSE_POSITIVE_KINDS[model]
+    kind = FALSE_POSITIVE_KINDS["model"]
     if kind not in counts:
         detail = (
             f"No region above a probability of {levels} lies clear of the lesions, where those are known."
         )
-        return Answer(question, "There are none", detail, "plain")
-    owner = "The backbone" if model == "bare" else "The model"
+        return Answer(question, "There are none", detail + _changes(regions), "plain")
+    owner = "The refined model" if series.refined else "The model"
     seeds = f" over {len(series.runs)} seeds" if len(series.runs) > 1 else ""
     detail = f"{owner} has {counted(counts[kind], 'false positive')} above a probability of {levels}{seeds}."
-    if series.refined:
-        detail += (
-            f" The head suppresses {regions['suppressed'].sum()} and creates {regions['created'].sum()}."
-        )
+    detail += _changes(regions)
     detail += _typical_contrasts(regions, kind)
-    result = series.resemblance[model]
+    result = series.resemblance["model"]
     if isinstance(result, UndefinedError):
         heading = "Too few patients to tell" if isinstance(result, TooFewPatientsError) else "Cannot tell"
         return Answer(question, heading, f"{detail} There is no verdict, because {result}.")
@@ -122,6 +118,19 @@ def false_positives(series: Series) -> Answer:
         0: "No clear lean either way",
     }
     return Answer(question, verdict[side], detail, "plain" if side else "unsure")
+
+
+def _changes(regions: pd.DataFrame) -> str:
+    """What a head did to its backbone's false positives; nothing where there were none to change."""
+    fates, new = regions["fate"].value_counts(), regions["created"].sum()
+    gone, shrunk, kept = (fates.get(each, 0) for each in (GONE, SHRUNK, KEPT))
+    if not gone + shrunk + kept + new:
+        return ""
+    return (
+        f" Of the backbone's {gone + shrunk + kept}: {gone} gone, {shrunk} shrunk and {kept} no smaller, "
+        f"with {new} new. The paper's rule, which much shrinking also meets, calls "
+        f"{regions['suppressed'].sum()} suppressed."
+    )
 
 
 def _typical_contrasts(regions: pd.DataFrame, kind: str) -> str:

@@ -130,15 +130,32 @@ def suppression_groups(series: Series) -> tuple[pd.DataFrame, dict[str, pd.Serie
     }
 
 
+def _fates(series: Series) -> Table:
+    rows = [
+        {"Run": each.name}
+        | {
+            fate.capitalize(): int((each.regions["fate"] == fate).sum())
+            for fate in (suppression.GONE, suppression.SHRUNK, suppression.KEPT)
+        }
+        | {"New": int(each.regions["created"].sum()), "Suppressed": int(each.regions["suppressed"].sum())}
+        for each in series.runs
+    ]
+    caption = (
+        "Each false positive of the backbone is gone, shrunk or kept. A new one overlaps none of them. "
+        "Suppressed is the paper's count."
+    )
+    return Table("false-positive-changes", "What the head did to false positives", caption, rows)
+
+
 def suppression_tables(series: Series) -> list[Table]:
     regions, groupings = suppression_groups(series)
-    tables, tests = [], []
+    tables, tests = [_fates(series)], []
     for name, groups in groupings.items():
         rates = suppression.suppression_rates(groups, regions["suppressed"]).rename(columns=str.capitalize)
         rows: Any = rates.to_dict("records")
         caption = (
             "A backbone's false positive is suppressed when none of the refined model's has a Dice above "
-            "0.3 with it."
+            "0.3 with it. That is the paper's rule, and a region that shrank a lot meets it too."
         )
         tables.append(Table(f"suppression-by-{name.split()[0]}", f"Suppression by {name}", caption, rows))
         tested = regions[groups != suppression.NO_LESION]

@@ -7,6 +7,7 @@ import pandas as pd
 from analysis import metrics
 from analysis.errors import UndefinedError, attempt
 from analysis.prepared import SEQUENCES
+from analysis.report.privacy import CLINICAL_COLUMNS, without_paths
 from analysis.report.series import MeasuredRun, Series
 from analysis.report.table import Table, over_seeds
 from analysis.strata import results_by
@@ -25,28 +26,30 @@ def _metric(measured: MeasuredRun, model: str, metric: str) -> float | Undefined
 
 
 def cohort(series: Series) -> Table:
-    counted = ("cases", "positive", "negative", "lesions", "failed", "unlabelled")
+    counted = ("cases", "positive", "negative", "lesions", "failed", "unlabelled", "seen")
     rows = [
         {
             "Run": each.name,
             "Threshold": f"{each.run.threshold:.4g}",
             "Patients": each.run.cases["patient_id"].nunique(),
         }
-        | {name.capitalize(): each.summary["counts"][name] for name in counted}
+        | {name.capitalize(): each.summary["counts"].get(name, 0) for name in counted}
         for each in series.runs
     ]
-    return Table(
-        "cohort", "Cases", "A case is one study. Failed and unlabelled cases are in no metric.", rows
+    caption = (
+        "A case is one study. Those that failed, are unlabelled or were seen in training are in no metric."
     )
+    return Table("cohort", "Cases", caption, rows)
 
 
 def failures(series: Series) -> Table:
     rows = [
-        {"Run": each.name, "Case": case_id, "Reason": reason}
+        {"Run": each.name, "Case": case_id, "Reason": without_paths(reason)}
         for each in series.runs
         for case_id, reason in each.run.cases["reason"][each.run.cases["status"] != "ok"].items()
     ]
-    return Table("failures", "Cases that failed", "These were neither flagged nor cleared.", rows)
+    caption = "These were neither flagged nor cleared. The run's cases.csv names the files."
+    return Table("failures", "Cases that failed", caption, rows)
 
 
 def performance(series: Series) -> Table:
@@ -129,8 +132,10 @@ def strata(series: Series) -> list[Table]:
         "median contrast. A cell is blank where the group has no case or region of that kind."
     )
     tables = []
-    for number, column in enumerate(series.first.strata, start=1):
-        if len(cases) and (column in series.options.by or 1 < cases[column].nunique() <= _MOST_STRATA):
+    columns = dict.fromkeys([*series.first.strata, "missing_sequences", "computed_sequences"])
+    for number, column in enumerate(columns, start=1):
+        is_usual = column in CLINICAL_COLUMNS and 1 < cases[column].nunique() <= _MOST_STRATA
+        if len(cases) and (is_usual or column in series.options.by):
             frame = results_by(cases, series.regions, column)
             frame = frame.rename(columns=lambda name: headings.get(name, name.capitalize()))
             rows: Any = frame.astype(object).where(frame.notna(), None).to_dict("records")

@@ -12,6 +12,7 @@ from analysis.masks import Region, bounding_box
 from analysis.prepared import SEQUENCES, PreparedStudy
 from analysis.region_table import FALSE_POSITIVE_KINDS, false_positives_in
 from analysis.report.series import MeasuredRun, Series
+from analysis.suppression import GONE
 
 _MARGIN_MM = 8
 _ADC_WINDOW = (0, 2500)
@@ -36,14 +37,14 @@ class Exhibit:
 
 
 def gallery(series: Series) -> list[Exhibit]:
-    """At most one region of a case in each group: those that remain, then some that the head suppressed."""
+    """At most one region of a case in each group: those that remain, then some that the head removed."""
     ranked = series.regions.sort_values("peak_probability", ascending=False, kind="stable")
     remaining = ranked[ranked["region"] == FALSE_POSITIVE_KINDS["model"]].drop_duplicates("case_id")
-    suppressed = ranked[ranked["suppressed"].fillna(0) == 1].drop_duplicates("case_id")
+    gone = ranked[ranked["fate"] == GONE].drop_duplicates("case_id")
     room = series.options.gallery
-    remaining = remaining.head(room - min(len(suppressed), room // 3))
+    remaining = remaining.head(room - min(len(gone), room // 3))
     runs = {each.name: each for each in series.runs}
-    chosen = pd.concat([remaining, suppressed]).head(room)
+    chosen = pd.concat([remaining, gone]).head(room)
     return [_exhibit(runs[row["run"]], row) for row in chosen.to_dict("records")]
 
 

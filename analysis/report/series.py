@@ -32,7 +32,7 @@ class Options:
     sensitivity: float = MATCHED_SENSITIVITY
     prevalence: float = 0.3
     by: Sequence[str] = ()
-    """Manifest columns to split results by, besides those with few values."""
+    """Manifest columns to split results by, besides the clinical ones with few values."""
     gallery: int = 12
 
     def __post_init__(self) -> None:
@@ -54,9 +54,13 @@ class MeasuredRun:
     evidence: pd.DataFrame | None
 
     @property
+    def folder_name(self) -> str:
+        return self.run.folder.resolve().name
+
+    @property
     def name(self) -> str:
         seed = self.run.header.get("seed")
-        return self.run.folder.resolve().name if seed is None else f"seed {seed}"
+        return self.folder_name if seed is None else f"seed {seed}"
 
 
 @dataclass(eq=False)

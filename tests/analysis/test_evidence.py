@@ -146,7 +146,7 @@ def test_a_writer_takes_further_fields_and_the_report_shows_a_shift(tmp_path, mo
 
 @pytest.mark.parametrize("every", [1, 2], ids=["all", "half"])
 def test_studies_without_a_sequence_have_no_contrast_for_it(tmp_path, every):
-    cases = list(refined_cohort(10))
+    cases = [(case, study, bare) for case, study, _, bare in refined_cohort(10)]
     for number, (case, study, *maps) in list(enumerate(cases))[::every]:
         cases[number] = (case, replace(study, signal={n: study.signal[n] for n in ("t2w", "hbv")}), *maps)
     run = write_run(tmp_path / "run", cases)

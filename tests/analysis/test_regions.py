@@ -144,9 +144,9 @@ def test_an_empty_ring_gives_no_ratio_and_says_so(regions_of):
     assert np.isnan([row.t2w, row.hbv, row.adc]).all()
 
 
-def test_suppressed_and_created_false_positives_are_marked(tmp_path):
+def test_a_false_positive_that_shrank_is_neither_gone_nor_new(tmp_path):
     shrinks, new = np.s_[2:4, 34:40, 30:40], np.s_[7, 8:12, 8:12]
-    bare = logit_map((MIMIC, 2), (shrinks, 2))
+    bare = logit_map((MIMIC, 2), (shrinks, 2), (np.s_[7, 30:35, 8:12], 2))
     refined = logit_map((MIMIC, 1), (np.s_[2, 34:36, 30:40], 2), (new, 2))
     table = run_regions(
         Run.load(write_run(tmp_path / "run", [(CaseInfo("a", "a", 0), make_study(), refined, bare)]))
@@ -156,8 +156,9 @@ def test_suppressed_and_created_false_positives_are_marked(tmp_path):
         for kind in ("bare_false_positive", "false_positive")
     )
     # 20 of 120 voxels remain, a Dice of 0.29.
-    assert dict(before["suppressed"]) == {120: 1, 50: 0}
-    assert dict(after["created"]) == {20: 1, 50: 0, 16: 1}
+    assert dict(before["suppressed"]) == {120: 1, 50: 0, 20: 1}
+    assert dict(before["fate"]) == {120: "shrunk", 50: "kept", 20: "gone"}
+    assert dict(after["created"]) == {20: 0, 50: 0, 16: 1}
     assert case_contrasts(table).set_index("region").loc["false_positive", "regions"] == 3
 
 

@@ -63,7 +63,7 @@ def reported(tmp_path_factory):
         run / "tune.csv",
         pd.DataFrame({"label": [0, 1, 0, 1], "score": [0, 2, 1, 3], "bare_score": [1, 2, 3, 4]}),
     )
-    write_report([run], folder / "report", Options(gallery=99))
+    write_report([run], folder / "report", Options(gallery=99, by=[MARKUP]))
     return folder
 
 

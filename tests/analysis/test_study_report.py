@@ -159,10 +159,10 @@ def test_failures_are_named_as_text_and_phantoms_labelled(refined):
     assert "Failed: train-2" in text
     assert "Synthetic phantoms" in text
     assert not re.search(r"\b(nan|None|inf)\b", text)
-    assert table(refined, "jobs-failed").loc["train-2", "Reason"] == f"w.pt: {MARKUP}"
+    assert table(refined, "jobs-failed").loc["train-2", "Reason"] == f"[path]: {MARKUP}"
     assert list(table(refined, "jobs-blocked")["Reason"]) == ["it needs train-2"]
     assert list(table(refined, "study-left-out").iloc[0][:3]) == ["'=lost", 2, "the T2W file is truncated"]
-    assert list(table(refined, "study-not-trained-on").loc["s17"][:2]) == [1, "adc: cut"]
+    assert list(table(refined, "study-not-trained-on").loc["s17"][:2]) == [1, "[path]: cut"]
     cohorts = table(refined, "study-cohorts")
     assert list(cohorts.loc["Held out, fold 1", ["Studies", "With cancer", "Without"]]) == [6, 2, 4]
     files = {str(path.relative_to(page.parent)) for path in page.parent.glob("*/*")}
@@ -173,7 +173,7 @@ def test_failures_are_named_as_text_and_phantoms_labelled(refined):
 def test_the_page_fits_a_phone_in_chromium(refined, tmp_path):
     page = rendered(refined, tmp_path, 400)
     assert f"Study: {MARKUP}" in page["text"]
-    assert f"w.pt: {MARKUP}" in page["text"]
+    assert f"[path]: {MARKUP}" in page["text"]
     assert (page["scripts"], page["overflow"]) == (0, 0)
     assert min(page["plots"]) > 0
 
@@ -251,7 +251,7 @@ def test_the_papers_plan_is_counted_out_of_35_and_105(tmp_path):
         0,
         1,
     ]
-    assert "deleted: not a run folder" in table(tmp_path, "jobs-failed")["Reason"].iloc[1]
+    assert "[path]: not a run folder" in table(tmp_path, "jobs-failed")["Reason"].iloc[1]
 
 
 def test_variants_are_paired_and_only_the_fullest_is_counted(tmp_path):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from analysis.report.privacy import without_paths
 from analysis.report.study.observations import NO_RESULT, Study, finished, groups_by
 from analysis.report.table import Table
 
@@ -14,6 +15,12 @@ _COUNTS = {
     "lesions": "Lesions",
     "positive_without_mask": "Cancers without a mask",
     "lesions_outside_field": "Lesions outside the field",
+}
+_RARE_COUNTS = {
+    "missing_sequences": "Without HBV or ADC",
+    "computed_hbv": "With a computed HBV",
+    "computed_adc": "With a computed ADC",
+    "unchecked": "Not checked against training",
 }
 
 
@@ -28,6 +35,8 @@ def cohorts(study: Study) -> Table:
         if best := min(finished(group), key=lambda each: len(each.digest["left_out"]), default=None):
             cells = {"Patients": best.digest["patients"]}
             cells |= {heading: best.summary["counts"][name] for name, heading in _COUNTS.items()}
+            counts = best.summary["counts"]
+            cells |= {heading: counts[name] for name, heading in _RARE_COUNTS.items() if counts.get(name)}
         rows.append({"Cohort": group[0].cohort_name + fold} | cells)
     caption = (
         "As in the run that processed the most. Failed and unlabelled studies are in no metric. A cancer "
@@ -39,7 +48,7 @@ def cohorts(study: Study) -> Table:
 
 def left_out(study: Study) -> Table:
     runs = Counter(
-        (each.cohort_name, case_id, study.portable(reason))
+        (each.cohort_name, case_id, without_paths(reason))
         for each in finished(study.observations)
         for case_id, reason in each.digest["left_out"].items()
     )
@@ -55,7 +64,7 @@ def not_trained_on(study: Study) -> Table:
     """A study of a fold that the plan never tests is in no run."""
     lines = (line for job in study.jobs if job.kind == "train" for line in job.failed_studies)
     rows = [
-        {"Study": case_id, "Training jobs": count, "Reason": study.portable(reason)}
+        {"Study": case_id, "Training jobs": count, "Reason": without_paths(reason)}
         for (case_id, _, reason), count in Counter(line.partition(": ") for line in lines).items()
     ]
     caption = "These could not be prepared."
@@ -69,7 +78,7 @@ def jobs(study: Study) -> list[Table]:
         for named, group in groups_by(study.jobs, Kind="kind")
     ]
     unfinished = [
-        (job.status == "failed", {"Job": job.name, "Reason": study.portable(job.reason or job.status)})
+        (job.status == "failed", {"Job": job.name, "Reason": without_paths(job.reason or job.status)})
         for job in study.jobs
         if job.status != "done"
     ]

@@ -89,12 +89,6 @@ class Study:
     def synthetic(self) -> bool:
         return self.any_run("phantom") or self.any_run("demo_weights")
 
-    def portable(self, text: str) -> str:
-        """A message with paths relative to the study, so that tables do not depend on where it lies."""
-        for folder in (self.folder, self.folder.resolve()):
-            text = text.replace(f"{folder}/", "")
-        return text
-
 
 def load_study(folder: Path) -> Study:
     folder = folder.absolute()
