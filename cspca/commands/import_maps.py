@@ -6,7 +6,9 @@ from cspca.import_maps import import_maps
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("dataset", type=Path, metavar="DATASET", help="a manifest, or a dataset's folder")
-    parser.add_argument("maps", type=Path, metavar="MAPS", help="a folder of <case_id>.nii.gz, .mha or .nrrd")
+    parser.add_argument(
+        "maps", type=Path, metavar="MAPS", help="a folder of <case_id>.nii.gz, .mha, .nrrd or .npz"
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the run folder to write")
     parser.add_argument("--threshold", type=float, default=0.5, help="flag regions above this (default: 0.5)")
     parser.add_argument("--name", help="the detector's name in reports (default: that of MAPS)")

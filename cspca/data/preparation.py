@@ -18,6 +18,7 @@ from cspca.data.geometry import reach, resampled, trimmed, upright
 from cspca.data.images import read_volume
 from cspca.data.limits import check_voxels
 from cspca.data.manifest import Case
+from cspca.data.specks import without_specks
 from cspca.data.volume import Volume
 
 _LEAST_COVERAGE = 0.9
@@ -75,7 +76,8 @@ def read_study(case: Case, catalogue: Catalogue, gaps: Gaps = NO_GAPS) -> StudyI
             if name == "gland":
                 volumes[name] = masks.as_gland(volumes[name])
             if name == "lesion":
-                lesion = masks.as_mask(volumes[name])
+                if lesion := masks.as_mask(volumes[name]):
+                    volumes[name] = lesion = without_specks(lesion)
                 checked_label(case, lesion is not None)
         except InputError as error:
             faults.append(str(error))

@@ -1,19 +1,24 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 import SimpleITK as sitk
-from scipy import special
+from scipy import ndimage, special
 
 from analysis.__main__ import main as analysis
 from analysis.grid import Grid
 from analysis.region_table import run_regions
 from analysis.run import Run
+from analysis.run_writer import CaseInfo
 from analysis.summary import summarise_run
 from cspca.cli import main as cspca
-from tests.analysis.builders import BACKGROUND, CANCER, OBLIQUE, painted
+from cspca.data.dataset import load_dataset
+from cspca.data.dicom.series import list_series
+from cspca.data.preparation import Preparation, prepare_images, read_study
+from tests.analysis.builders import BACKGROUND, CANCER, OBLIQUE, painted, write_run
 
 SCAN = Grid((200, 180, 10), (0.7, 0.7, 3.6), (-40.0, 11.0, 25.0), OBLIQUE)
 GLAND, LESION = np.s_[2:8, 60:120, 70:130], np.s_[4:6, 90:100, 75:85]
@@ -103,7 +108,7 @@ BAD_MAPS = {
     "apply a sigmoid": lambda: SCAN.image(probability((..., -8), (LESION, 4))),
     "background's channel": lambda: SCAN.image(1 - probability((LESION, 0.9))),
     "applied twice": lambda: SCAN.image(special.expit(probability((LESION, 0.9)))),
-    "has the shape 100x180x10": lambda: SCAN.image(probability())[:100],
+    "covers only 50% of the gland": lambda: SCAN.image(probability())[:100],
     "one 3D volume": lambda: sitk.JoinSeries([SCAN.image(probability())] * 2),
     "elsewhere than the T2W": lambda: sitk.GetImageFromArray(probability()),
     "no such map": lambda: None,
@@ -122,6 +127,24 @@ def test_a_warning_of_preparation_is_logged(dataset, caplog):
     sitk.WriteImage(SCAN.image(painted(FAR_AWAY, shape=SCAN.shape)), dataset / "lesion.mha")
     imported(dataset, SCAN.image(probability()))
     assert "a: a lesion of 42 mm3 is lost" in caplog.text
+
+
+def test_stray_voxels_in_a_lesion_mask_are_no_cancers(dataset):
+    mask = painted(LESION, np.s_[3, 70, 100], np.s_[6, 110, 120:122], shape=SCAN.shape)
+    sitk.WriteImage(SCAN.image(mask), dataset / "lesion.mha")
+    _, run = imported(dataset, SCAN.image(probability((LESION, 0.9))))
+    summary = summarise_run(run.folder)
+    assert (summary["counts"]["lesions"], summary["models"]["model"]["picai_ap"]) == (2, 1)
+    assert list(run_regions(run).query("region == 'lesion'")["adc"]) == pytest.approx([-0.5] * 2, abs=0.01)
+    (note,) = (each for each in run.study("a").notes if each.startswith("lesion: stray specks left out (2)"))
+    assert f"1.8 mm3 at LPS {tuple(SCAN.to_lps([3, 70, 100]).round().astype(int).tolist())}" in note
+
+
+def test_stray_voxels_alone_make_no_man_positive(dataset):
+    sitk.WriteImage(SCAN.image(painted(np.s_[3, 70, 100], shape=SCAN.shape)), dataset / "lesion.mha")
+    case = imported(dataset, SCAN.image(probability()))[1].cases.loc["a"]
+    assert "lesion.mha: the lesion mask holds only stray voxels" in case["reason"]
+    assert np.isnan(case["label"])
 
 
 def test_two_maps_for_one_case_are_not_guessed_between(dataset):
@@ -160,3 +183,89 @@ def test_prostatex_goes_from_dicom_and_maps_to_a_report(real_data, tmp_path):
     assert '<b class="case">ProstateX-0001</b>' in (tmp_path / "report/index.html").read_text(
         encoding="utf-8"
     )
+
+
+def softmax(cancer, *others):
+    return np.stack([1 - cancer - sum(others), *others, cancer])
+
+
+@pytest.mark.parametrize("with_mask", [True, False])
+def test_nnunets_probabilities_are_read_and_not_its_hard_mask(dataset, with_mask):
+    values = probability((LESION, 0.7), (MIMIC, 0.3))
+    np.savez_compressed(dataset / "maps/a.npz", probabilities=softmax(values))
+    status, run = imported(dataset, SCAN.image(values > 0.5) if with_mask else None)
+    assert (status, special.expit(run.cases.loc["a", "score"])) == (0, pytest.approx(0.7))
+    assert np.array_equal(run.probability("a"), values)
+
+
+def test_of_several_classes_only_those_named_as_cancer_count(dataset):
+    values = probability((LESION, 0.7))
+    np.savez(dataset / "maps/a.npz", probabilities=softmax(values, probability((MIMIC, 0.9))))
+    assert "has 3 classes" in imported(dataset, None)[1].cases.loc["a", "reason"]
+    labels = {"background": 0, "transition zone": 1, "lesion": 2}
+    (dataset / "maps/dataset.json").write_text(json.dumps({"labels": labels}))
+    assert np.array_equal(imported(dataset, None)[1].probability("a"), values)
+
+
+@pytest.mark.parametrize(
+    ("cause", "arrays"),
+    [
+        ("disagrees with", lambda values: {"probabilities": softmax(values[:, ::-1])}),
+        ("has the shape", lambda values: {"softmax": softmax(values[1:])}),
+        ("holds no array named", lambda values: {"other": values}),
+        ("cannot be read", lambda _: {"probabilities": np.array([{}])}),
+    ],
+)
+def test_a_bad_npz_never_falls_back_on_the_hard_mask(dataset, cause, arrays):
+    values = probability((LESION, 0.7))
+    np.savez(dataset / "maps/a.npz", **arrays(values))
+    assert f"a.npz: {cause}" in imported(dataset, SCAN.image(values > 0.5))[1].cases.loc["a", "reason"]
+
+
+def test_a_cropped_map_is_placed_by_its_header(dataset):
+    values = probability((LESION, 0.9), (MIMIC, np.random.default_rng(0).uniform(0.6, 0.8, (2, 8, 8))))
+    status, run = imported(dataset, sitk.DICOMOrient(SCAN.image(values)[50:150, 40:140, 1:9], "RAI"))
+    assert status == 0
+    assert np.array_equal(run.probability("a"), values)
+    assert "map: cropped, and 0 beyond" in json.loads((dataset / "run/a/findings.json").read_text())["notes"]
+
+
+def test_a_map_on_another_grid_is_resampled(dataset):
+    other = replace(SCAN, size=(280, 250, 12), spacing=(0.5, 0.5, 3.0))
+    _, run = imported(dataset, other.image(other.resample(SCAN.image(probability((LESION, 0.9))))))
+    found, truth = run.probability("a") > 0.45, painted(LESION, shape=SCAN.shape)
+    assert np.array_equal(found[4:6, 91:99, 76:84], truth[4:6, 91:99, 76:84])
+    assert not (found & ~truth).any()
+
+
+def test_an_imported_run_keeps_the_grade(dataset):
+    manifest = pd.read_csv(dataset / "manifest.csv")
+    manifest.assign(grade=[2, 4]).to_csv(dataset / "manifest.csv", index=False)
+    assert list(imported(dataset, None)[1].cases["grade"]) == ["2", "4"]
+
+
+@pytest.mark.parametrize("spacing", [(2.5, 2.5, 6.0), (0.5, 0.5, 3.0), (1.0, 1.0, 3.0)])
+def test_our_own_maps_are_imported_with_the_scores_that_they_had(dataset, spacing):
+    images = read_study(load_dataset(dataset)[0], list_series)
+    study = prepare_images(images, Preparation(spacing[::-1], (8, 24, 24)))
+    rng = np.random.default_rng(0)
+    rough = ndimage.gaussian_filter(rng.normal(size=(2, *study.grid.shape)), (0, 0, 0.6, 0.6))
+    cases = [
+        (CaseInfo(name, name, 1), study, np.float32(2 * each / each.std() - 5))
+        for name, each in zip("ab", rough, strict=True)
+    ]
+    own = Run.load(write_run(dataset / "own", cases))
+    (dataset / "maps/b.nrrd").unlink()
+    for name in "ab":
+        shutil.copyfile(own.folder / name / "probability.nii.gz", dataset / f"maps/{name}.nii.gz")
+    assert list(imported(dataset, None)[1].cases["score"]) == pytest.approx(
+        list(own.cases["score"]), abs=1e-5
+    )
+
+
+def test_every_real_map_is_imported(real_data, tmp_path):
+    folder = real_data / "real_studies"
+    assert cspca(["import-maps", str(folder), str(folder / "maps"), "--out", str(tmp_path)]) == 0
+    run = Run.load(tmp_path)
+    assert list(run.cases["flagged"]) == [0, 0, 1, 0, 1, 0]
+    assert run.probability("ProstateX-0004").min() == 0

@@ -151,9 +151,10 @@ def test_a_lesion_between_coarse_voxels_is_reported(prepare):
     coarse = Preparation((6, 4, 4), (8, 12, 12))
     study = prepare(preparation=coarse)
     lesion = np.zeros(study.scan_grid.shape, np.uint8)
-    lesion[tuple(np.rint(study.scan_grid.to_indices(study.grid.to_lps((4, 5.5, 5.5)))).astype(int))] = 1
+    level, row, column = np.rint(study.scan_grid.to_indices(study.grid.to_lps((4, 5.5, 5.5)))).astype(int)
+    lesion[level, row, column - 1 : column + 2] = 1
     study = prepare(preparation=coarse, lesion=study.scan_grid.image(lesion))
-    assert study.notes == ("warning: a lesion of 3 mm3 is lost: it falls between the prepared voxels",)
+    assert study.notes == ("warning: a lesion of 9 mm3 is lost: it falls between the prepared voxels",)
 
 
 def test_cover_extends_the_same_lattice(prepare):

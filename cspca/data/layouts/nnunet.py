@@ -1,5 +1,6 @@
 """An nnU-Net raw dataset, of version 1 or 2. The channels' order comes from its dataset.json."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,7 @@ def find_cases(source: Path, files: list[Path]) -> list[Case] | None:
     _check_labels(description, found[0])
     images = images_by_stem(folder.glob("imagesT[rs]/[!.]*"))
     lesions = images_by_stem(folder.glob("labelsT[rs]/[!.]*"))
-    splits = [path for name in ("splits_final.json", "splits.json") if (path := folder / name).exists()]
-    folds = read_folds(splits[0]) if splits else {}
+    folds = read_folds(splits) if (splits := _splits_file(folder)) else {}
     cases = []
     for case_id in sorted({stem[:-5] for stem in images if re.fullmatch(r".+_\d{4}", stem)}):
         t2w, hbv, adc = (images.get(f"{case_id}_{channels[name]:04}") for name in SEQUENCES)
@@ -37,6 +37,14 @@ def find_cases(source: Path, files: list[Path]) -> list[Case] | None:
         lesion, fold = lesions.get(case_id), folds.get(case_id)
         cases.append(Case(case_id, t2w, hbv, adc, lesion=lesion, patient_id=patient_id, fold=fold))
     return cases
+
+
+def _splits_file(raw: Path) -> Path | None:
+    """Version 2 keeps it with the preprocessed dataset, whose place only the environment is sure to know."""
+    roots = [os.environ.get("nnUNet_preprocessed"), raw.parent.parent / "nnUNet_preprocessed"]  # noqa: SIM112
+    places = [raw / "splits_final.json", raw / "splits.json"]
+    places += [Path(root, raw.name, "splits_final.json") for root in roots if root]
+    return next(filter(Path.is_file, places), None)
 
 
 def _channels(description: Any, path: Path) -> dict[str, int]:
