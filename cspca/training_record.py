@@ -1,15 +1,18 @@
 """Who a set of weights has seen. It stays on the machine that trained them."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from analysis.files import write_json
 from cspca.data.cohort import PreparedCase
 from cspca.data.digests import text_digest
 from cspca.data.manifest import Case
+
+_SET_BY_EACH_BUNDLE = {"bundle_root", "device", "weights", "architecture"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,10 @@ class TrainingRecord:
     """Hashed ids of the test patients."""
     calibrated: list[str] = field(default_factory=list)
     """Hashed patient ids and scans that set the threshold at a site."""
+    partial: bool = False
+    """Whether these weights build on others whose patients are not in here."""
+    network: dict[str, Any] = field(default_factory=dict)
+    """The config of a network of the user's own, which an export needs."""
 
     def settled(self, cases: Sequence[Case]) -> dict[str, bool]:
         """Whether each patient known here was held out, so that a cohort can grow and keep its test set."""
@@ -43,6 +50,20 @@ class TrainingRecord:
     @classmethod
     def load(cls, path: Path) -> Self:
         return cls(**json.loads(path.read_text(encoding="utf-8")))
+
+
+def network_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config that defines a network of the user's own, less the file that it started from."""
+    definition = config.get("backbone_def")
+    if not isinstance(definition, dict) or str(definition.get("_target_")).endswith(".build_backbone"):
+        return {}
+    needed = {"backbone_def": {k: v for k, v in definition.items() if k not in ("weights", "weights_key")}}
+    while True:
+        text = json.dumps(needed, default=str)
+        wanted = {"backbone", "imports", *re.findall(r"[@%](\w+)", text)} - _SET_BY_EACH_BUNDLE
+        if not (further := wanted & config.keys() - needed.keys()):
+            return json.loads(text)
+        needed |= {name: config[name] for name in sorted(further)}
 
 
 def cohort_digest(cases: Iterable[Case]) -> str:

@@ -3,8 +3,9 @@
 import hashlib
 import logging
 import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -12,17 +13,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from analysis.errors import InputError
-from analysis.files import written_whole
+from analysis.files import writing, written_whole
+from analysis.folders import LOCK
+from analysis.run_folder import TRAINED, TUNED
+from cspca.data.cohort import PreparedCase
 from cspca.data.gaps import Gaps
 from cspca.data.preparation import Preparation
+from cspca.fingerprints import Fingerprints, fingerprint
 from cspca.gland_finder import GlandFinder
 from cspca.networks import DEFAULT_BACKBONE, Network
 from cspca.networks.base import GLAND_FINDER
 from cspca.provenance import Provenance, weights_digest
-from cspca.training_record import TrainingRecord
+from cspca.training_record import TrainingRecord, among
 
 logger = logging.getLogger(__name__)
 
@@ -123,6 +129,32 @@ class Weights:
         beside = (folder / "records" / own.name for folder in self.path.resolve().parents[:2])
         return next((TrainingRecord.load(path) for path in (own, *beside) if path.exists()), None)
 
+    @property
+    def fingerprints(self) -> Fingerprints:
+        return Fingerprints.from_stored(self.provenance.extras.get("scans"))
+
+    @property
+    def has_whole_record(self) -> bool:
+        return (record := self.record) is not None and bool(record.trained) and not record.partial
+
+    @property
+    def knows_its_patients(self) -> bool:
+        return self.has_whole_record or self.fingerprints.complete
+
+    def seen(self, studies: Sequence[PreparedCase]) -> dict[str, str]:
+        """By case id, "trained" or "tuned" for each study of a patient that any member has met."""
+        patients: dict[str, str] = {}
+        for role in (TUNED, TRAINED):
+            for member in self.members:
+                recorded = set(among(studies, getattr(member.record, role, ())))
+                scans = getattr(member.fingerprints, role)
+                met = (
+                    each for each in studies if each.case.case_id in recorded or fingerprint(each) in scans
+                )
+                patients |= {each.case.patient_id: role for each in met}
+        cases = (each.case for each in studies)
+        return {case.case_id: patients[case.patient_id] for case in cases if case.patient_id in patients}
+
     def load_into(self, network: Network) -> Network:
         provenance = self.provenance
         try:
@@ -151,18 +183,34 @@ class Weights:
                 "copy of the bundles (`cspca init DIR`), or move the file away"
             )
 
+    def refuse_if_unwritable(self) -> None:
+        with writing(self.path):
+            self.models_dir.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self.models_dir) as trial:
+                trial.write(b"0")
+
+    @contextmanager
+    def held(self) -> Iterator["Weights | None"]:
+        """Wait until no other command is changing the file, and yield it as it is now, if it exists."""
+        self.refuse_if_unwritable()
+        with FileLock(self.models_dir.resolve() / LOCK, is_singleton=True):
+            yield Weights(self.bundle_root, self.path) if self.path.exists() else None
+
     def save(
         self, state: Mapping[str, Tensor], provenance: Provenance, record: TrainingRecord | None
     ) -> None:
-        self.refuse_demo_over_real(provenance.demo)
-        if record is not None:
-            record.save(self._record_path(provenance))
-        if self.path.exists():
-            logger.info("The earlier weights are kept as %s", self._keep_a_copy())
         tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
-        with written_whole(self.path) as scratch, scratch.open("wb") as file:
-            # Given a path, torch.save would store the scratch file's name inside the archive.
-            torch.save(tensors | {"provenance": provenance.to_tensor()}, file)
+        tensors["provenance"] = provenance.to_tensor()
+        self.refuse_demo_over_real(provenance.demo)
+        with self.held() as stored:
+            self.refuse_demo_over_real(provenance.demo)  # Real weights may have come during the wait.
+            if record is not None:
+                record.save(self._record_path(provenance))
+            if stored:
+                logger.info("The earlier weights are kept as %s", self._keep_a_copy())
+            with written_whole(self.path) as scratch, scratch.open("wb") as file:
+                # Given a path, torch.save would store the scratch file's name inside the archive.
+                torch.save(tensors, file)
         self._forget()
 
     @property
@@ -173,8 +221,11 @@ class Weights:
         """`calibrated` identifies the patients and scans that set the threshold."""
         extras = self.provenance.extras | {"calibration": calibration}
         provenance = replace(self.provenance, threshold=calibration["threshold"], extras=extras)
-        record = replace(self.record or TrainingRecord("", [], [], {}), calibrated=calibrated)
-        self.save(self.state, provenance, record)
+        with self.held() as stored:
+            if stored is None or stored.provenance.sha256 != provenance.sha256:
+                raise InputError(f"{self.path}: was replaced meanwhile; evaluate the new weights first")
+            record = replace(self.record or TrainingRecord("", [], [], {}), calibrated=calibrated)
+            self.save(self.state, provenance, record)
 
     def _keep_a_copy(self) -> Path:
         written = datetime.fromtimestamp(self.path.stat().st_mtime)

@@ -14,12 +14,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--backbone_bundle", type=Path, help="a head's backbone (default: backbone_a2 beside it)"
     )
+    parser.add_argument(
+        "--network", type=Path, metavar="FILE", help="your own network's config, if asked for"
+    )
 
 
 def run(arguments: Namespace) -> int:
     folder = find_bundle(arguments.bundle)
     backbone = Weights(arguments.backbone_bundle or sibling_bundle(str(folder), "backbone_a2"))
-    provenance = attach(arguments.file, folder, backbone)
+    provenance = attach(arguments.file, folder, backbone, arguments.network)
     print(f"Installed {Weights(folder).path}{', trained on phantoms' if provenance.demo else ''}.")
     print(f"The zip's SHA-256, to compare with the sender's: {content_digest(arguments.file)}")
     print(f"The threshold ({provenance.threshold:.6g}) is the sender's; set your own with `cspca calibrate`.")

@@ -1,7 +1,7 @@
 """What a study may lack, which depends on the weights that will read it."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
 
 from cspca.data.manifest import Case
 from cspca.data.volume import Volume
@@ -18,6 +18,14 @@ class Gaps:
     diffusion: bool = False
     """Whether HBV or ADC may be absent, as for a backbone trained with modality dropout."""
     gland_finder: FindsGlands | None = None
+    diffusion_hint: str = "only a backbone trained with modality dropout can do without"
+
+    def with_consent(self, allow_missing_sequences: bool) -> Self:
+        """A threshold is set on whole studies, so a verdict on less is given only to those who ask."""
+        if allow_missing_sequences or not self.diffusion:
+            return self
+        hint = "--allow_missing_sequences true gives a marked result, which may miss more cancers"
+        return replace(self, diffusion=False, diffusion_hint=hint)
 
     def faults(self, case: Case) -> list[str]:
         excused = {
@@ -29,9 +37,7 @@ class Gaps:
         faults = []
         for name, is_excused in excused.items():
             if name not in case.sources and not is_excused:
-                hint = " (only a backbone trained with modality dropout can do without)" * (
-                    name in ("hbv", "adc")
-                )
+                hint = f" ({self.diffusion_hint})" if name in ("hbv", "adc") else ""
                 faults.append(f"no {name} is named{hint}")
         return faults
 

@@ -7,19 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from monai.bundle import ConfigParser
 from torch import Tensor
 
 from analysis.errors import InputError
 from cspca.handoff.archive import PROVENANCE, TENSORS, read_archive, weights_member
-from cspca.handoff.bundle import BACKBONE, bundle_name, head_tensors, is_head
-from cspca.networks import Network
+from cspca.handoff.bundle import BACKBONE, bundle_name, bundle_network, head_tensors, is_head, own_network
 from cspca.provenance import Provenance
 from cspca.training_record import TrainingRecord
 from cspca.weights import Weights
 
 
-def attach(path: Path, folder: Path, backbone: Weights) -> Provenance:
+def attach(path: Path, folder: Path, backbone: Weights, network_config: Path | None = None) -> Provenance:
     """Put a head on the local `backbone`, or an exported backbone in place, as the weights of `folder`."""
     provenance, state = _received(path, name := bundle_name(folder))
     if provenance.bundle != name:
@@ -30,7 +28,8 @@ def attach(path: Path, folder: Path, backbone: Weights) -> Provenance:
     # The checks that a bundle's own file gets, with errors that name the zip.
     weights = Weights(folder, path)
     weights.state = state | {"provenance": provenance.to_tensor()}
-    weights.load_into(_network(folder, provenance.backbone))
+    network = own_network(backbone if is_head(provenance) else None, folder, provenance, network_config)
+    weights.load_into(bundle_network(folder, provenance.backbone, network))
     inherits = is_head(provenance) and weights.record is None
     Weights(folder).save(state, provenance, _inherited_record(backbone) if inherits else None)
     return provenance
@@ -77,15 +76,7 @@ def _check_backbone(path: Path, head: Provenance, backbone: Weights) -> None:
         raise InputError(f"{path}: its provenance contradicts that of its backbone, {backbone.path}")
 
 
-def _network(folder: Path, architecture: str) -> Network:
-    """The network as the local bundle builds it, whatever kind of head that has."""
-    parser = ConfigParser()
-    parser.read_config(folder / "configs/inference.json")
-    parser["backbone"] = architecture
-    return parser.get_parsed_content("network_def")
-
-
 def _inherited_record(backbone: Weights) -> TrainingRecord | None:
-    """The head contains the backbone, so it has seen the same patients. The tune scores are not its own."""
+    """The head contains the backbone, so it has seen the same patients. Its own are not known here."""
     record = backbone.record
-    return record and replace(record, tune_scores={"label": [], "score": [], "bare_score": []})
+    return record and replace(record, tune_scores={"label": [], "score": [], "bare_score": []}, partial=True)

@@ -15,7 +15,7 @@ from cspca.data.cohort import PreparedCase
 from cspca.data.manifest import Case
 from cspca.ensemble import Ensemble
 from cspca.handoff.bundle import bundle_name
-from cspca.training_record import among, identities
+from cspca.training_record import identities
 from cspca.weights import Weights
 
 
@@ -90,9 +90,19 @@ def _labelled_cases(run: Run) -> pd.DataFrame:
             f"{run.folder}: {unknown[0]} failed and has no label, so it may be a missed cancer. "
             "Mend it, or state its label in the manifest"
         )
+    if len(incomplete := cases.index[~failed & cases["label"].notna() & (cases["missing_sequences"] != "")]):
+        raise InputError(
+            f"{run.folder}: {incomplete[0]} was scored without HBV or ADC ({len(incomplete)} in all), and a "
+            "threshold is for whole studies. Mend them, or take them out of the dataset"
+        )
     if len(unscored := cases.index[~failed & cases["score"].isna()]):
         raise InputError(f"{run.folder / 'cases.csv'}: {unscored[0]} has no score")
-    return pd.concat([run.scored, cases[failed & (cases["label"] == 1)].assign(score=-math.inf)])
+    return pd.concat(
+        [
+            cases[~failed & cases["label"].notna()],
+            cases[failed & (cases["label"] == 1)].assign(score=-math.inf),
+        ]
+    )
 
 
 def _checked_studies(run: Run, cases: pd.DataFrame, weights: Weights) -> list[PreparedCase]:
@@ -101,7 +111,7 @@ def _checked_studies(run: Run, cases: pd.DataFrame, weights: Weights) -> list[Pr
         PreparedCase(Case(case_id, patient_id=patient), None, scan_digest=Path(name).stem.partition("-")[2])
         for case_id, patient, name in zip(cases.index, cases["patient_id"], cases["prepared"], strict=True)
     ]
-    if (record := weights.record) and (seen := among(studies, record.trained + record.tuned)):
+    if seen := list(weights.seen(studies)):
         raise InputError(
             f"{run.folder}: {weights} was trained or tuned on the patient or scan of {seen[0]} "
             f"({len(seen)} in all), so the threshold would be too high. Calibrate on other patients"

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.metadata import requires, version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ import cspca
 from analysis.errors import InputError
 from cspca.commands.init import BUNDLES
 from cspca.handoff.archive import PROVENANCE, TENSORS, weights_member, write_archive
-from cspca.handoff.bundle import head_tensors, is_head
+from cspca.handoff.bundle import bundle_network, head_tensors, is_head, own_network
 from cspca.weights import BackboneWithin, Weights
 
 _CONFIGS = ("train", "train_case_level", "inference", "evaluate", "metadata", "multi_gpu_train")
@@ -49,12 +50,13 @@ from your own site and run `python -m cspca.cli calibrate RUN --bundle bundles/{
 """
 
 
-def export(folder: Path, out: Path, head_only: bool = False) -> None:
+def export(folder: Path, out: Path, head_only: bool = False, network_config: Path | None = None) -> None:
+    """`network_config` defines a network of the user's own, where the training record does not."""
     if out.exists():
         raise InputError(f"{out} exists already; choose another name")
     weights = Weights(folder)
     described = {PROVENANCE: json.dumps(asdict(weights.provenance), indent=2).encode()}
-    content = _head(weights) if head_only else _bundles(weights) | _models(weights) | _code()
+    content = _head(weights) if head_only else _bundles(weights, network_config) | _models(weights) | _code()
     write_archive(out, described | content)
 
 
@@ -68,21 +70,37 @@ def _head(weights: Weights) -> dict[str, bytes]:
     return members
 
 
-def _bundles(weights: Weights) -> dict[str, bytes]:
+def _bundles(weights: Weights, network_config: Path | None) -> dict[str, bytes]:
     """The other bundles go too, untrained, so that the receiving site can train or attach any head."""
     provenance = weights.provenance
     folders = {folder.name: folder for folder in BUNDLES.iterdir()} | {provenance.bundle: weights.bundle_root}
     demo = " These weights were trained on phantoms." if provenance.demo else ""
+    network = _own_network(weights, network_config)
     return {"README.md": _INSTRUCTIONS.format(bundle=provenance.bundle, demo=demo).encode()} | {
-        f"bundles/{bundle}/{name}": _without_local_paths(folder / name)
+        f"bundles/{bundle}/{name}": _portable(folder / name, network)
         for bundle, folder in folders.items()
         for name in _BUNDLE_FILES
         if (folder / name).is_file()
     }
 
 
-def _without_local_paths(path: Path) -> bytes:
+def _own_network(weights: Weights, config: Path | None) -> dict[str, Any]:
+    """What every config needs in order to build these weights' network. It is tried before it is sent."""
+    network = own_network(weights, weights.bundle_root, weights.provenance, config)
+    if network:
+        _without_local_paths(json.dumps(network).encode(), config or weights.path)
+        weights.load_into(bundle_network(weights.bundle_root, weights.provenance.backbone, network))
+    return network
+
+
+def _portable(path: Path, network: dict[str, Any]) -> bytes:
     content = path.read_bytes()
+    if network and path.suffix == ".json" and "backbone_def" in (config := json.loads(content)):
+        content = json.dumps(config | network, indent=2).encode()
+    return _without_local_paths(content, path)
+
+
+def _without_local_paths(content: bytes, path: Path) -> bytes:
     if found := _LOCAL_PATH.search(content.decode(errors="replace")):
         raise InputError(
             f"{path}: holds a path of this machine ({found[0]}), and an export never does. "

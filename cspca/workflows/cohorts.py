@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,13 @@ from typing import Any
 import pandas as pd
 
 from analysis.errors import InputError
+from analysis.run_folder import CALIBRATED, TRAINED, UNKNOWN
 from cspca.data.cohort import PreparedCase, prepare_cohort
 from cspca.data.dataset import load_dataset
 from cspca.data.gaps import Gaps
 from cspca.data.manifest import Case
 from cspca.data.preparation import Preparation
-from cspca.data.splits import assign_splits, held_out_patients, states_folds
+from cspca.data.splits import FOLDS, assign_splits, held_out_patients, states_folds
 from cspca.training_record import among, cohort_digest
 from cspca.weights import Weights
 from cspca.workflows import ranks
@@ -23,6 +24,12 @@ from cspca.workflows.demo import dataset_or_demo
 from cspca.workflows.settings import flag, number_between, whole_number
 
 logger = logging.getLogger(__name__)
+
+_WITH_ONE_CLASS = {
+    "train": "nothing teaches the difference between the two",
+    "tune": "it cannot show that an epoch or a threshold tells the two apart",
+    "test": "its evaluation will have no AUROC, and no sensitivity or no specificity",
+}
 
 
 class TrainingCohort:
@@ -51,20 +58,29 @@ class TrainingCohort:
         self.digest = cohort_digest(cases)
         record = backbone and backbone.record
         if backbone and record and record.cohort == self.digest and self.fold != backbone.provenance.fold:
-            raise InputError(
-                f"{backbone.path} was trained on the patients of fold {self.fold}, which could then not be "
-                f"tested. Use --fold {backbone.provenance.fold}, or train a backbone for fold {self.fold}"
-            )
+            raise self._untestable(backbone)
         gaps = backbone.gaps if backbone else Gaps(diffusion=modality_dropout > 0)
         self.studies = ranks.once(prepare_cohort)(cases, preparation, cache_dir, gaps=gaps)
         if backbone:
             _refuse_demo_weights(backbone, self.studies, allow_demo_weights)
-        seen = set(among(self.studies, record.trained if record else ()))
-        trained_on = {case.patient_id for case in cases if case.case_id in seen}
-        share = number_between("tune_share", tune_share, 0, 1)
-        self.splits = assign_splits(
-            cases, _labels(self.studies), self.fold, share, trained_on, _settled(backbone, cases, self.fold)
+        seen = backbone.seen(self.studies) if backbone else {}
+        roles = {case.patient_id: seen[case.case_id] for case in cases if case.case_id in seen}
+        deal = partial(
+            assign_splits,
+            cases,
+            _labels(self.studies),
+            tune_share=number_between("tune_share", tune_share, 0, 1),
+            trained_on={patient for patient, role in roles.items() if role == TRAINED},
         )
+        if backbone and self.fold != backbone.provenance.fold:
+            tested = {case_id for case_id, split in deal(self.fold).items() if split == "test"}
+            if tested & seen.keys() or self._looks_like_the_cohort_of(backbone, deal):
+                raise self._untestable(backbone)
+        self.splits = deal(
+            self.fold, settled=_settled(backbone, cases, self.fold) | dict.fromkeys(roles, False)
+        )
+        if not states_folds(cases):
+            logger.info("%s states no folds, so its patients are dealt into %d.", dataset, FOLDS)
         self._refuse_one_scan_in_two_sets(dataset)
         self.train, self.tune = self._usable("train"), self._usable("tune")
         self.phantom = any(study.phantom for study in self.train + self.tune)
@@ -93,6 +109,33 @@ class TrainingCohort:
         ]
         return pd.DataFrame(rows, dtype=object)
 
+    def _untestable(self, backbone: Weights) -> InputError:
+        return InputError(
+            f"{backbone.path} was trained on the patients of fold {self.fold}, which could then not be "
+            f"tested. Use --fold {backbone.provenance.fold}, or train a backbone for fold {self.fold}"
+        )
+
+    def _looks_like_the_cohort_of(self, backbone: Weights, deal: Callable[[int], dict[str, str]]) -> bool:
+        """Weights that came without fingerprints still say how many studies of each kind they saw."""
+        if backbone.knows_its_patients or backbone.provenance.fold is None:
+            return False
+        try:
+            splits = deal(backbone.provenance.fold)
+        except InputError:  # The dataset has no such fold.
+            return False
+        used = [(splits[each.case.case_id], each) for each in self.studies]
+        used = [(split, each) for split, each in used if not _why_unused(each, split)]
+        train = [each.label for split, each in used if split == "train"]
+        counts = len(train), train.count(1), sum(split == "tune" for split, _ in used)
+        stated = backbone.provenance.training
+        return counts == (stated.get("studies"), stated.get("cancers"), stated.get("tune_studies"))
+
+    def _lacking(self, split: str) -> str:
+        """The class of which a split has no study, in words; else nothing."""
+        studies = (each for each in self.studies if self.splits[each.case.case_id] == split)
+        labels = {each.label for each in studies if not self._why_unused(each)}
+        return "no cancer" if 1 not in labels else "" if 0 in labels else "no study without cancer"
+
     def _refuse_one_scan_in_two_sets(self, dataset: Path) -> None:
         first_with_scan: dict[str, str] = {}
         for study in self.studies:
@@ -111,13 +154,7 @@ class TrainingCohort:
         ]
 
     def _why_unused(self, study: PreparedCase) -> str:
-        if study.path is None:
-            return study.reason
-        if study.label is None:
-            return "neither a label nor a lesion mask"
-        if study.label and not study.has_lesion_mask and self.splits[study.case.case_id] == "train":
-            return "a cancer without a lesion mask"
-        return ""
+        return _why_unused(study, self.splits[study.case.case_id])
 
     def _report(self) -> None:
         _log_failures(self.studies)
@@ -130,16 +167,17 @@ class TrainingCohort:
             "Fold %d: %d studies to train on, %d to tune on, %d held out for testing.",
             *(self.fold, len(self.train), len(self.tune), tested),
         )
+        for split, consequence in _WITH_ONE_CLASS.items():
+            if lacking := self._lacking(split):
+                logger.warning("The %s set of fold %d has %s, so %s.", split, self.fold, lacking, consequence)
 
 
 class RunCohort:
     """The studies that trained `weights` are run on: one `fold`, or by default the whole dataset.
 
     With `unseen_only`, as in evaluation, a patient that the weights have seen is an error, and the default
-    on their own training dataset is the fold that was held out.
+    on their own training dataset is the fold that was held out. `seen` fills the run's column of that name.
     """
-
-    caveat = ""
 
     def __init__(
         self,
@@ -149,6 +187,7 @@ class RunCohort:
         fold: int | None,
         allow_demo_weights: Any,
         unseen_only: bool,
+        allow_missing_sequences: Any = False,
     ) -> None:
         if dataset_dir is None and not weights.provenance.demo:
             raise InputError("name the studies with --dataset_dir; only demo weights default to the phantoms")
@@ -165,15 +204,14 @@ class RunCohort:
             (fold,) = held_out
             logger.info("These weights were trained on this dataset, so its held-out fold %d is used.", fold)
         self.fold = None if fold is None else whole_number("fold", fold)
-        prepare = partial(
-            prepare_cohort, preparation=weights.preparation, cache_dir=cache_dir, gaps=weights.gaps
-        )
+        gaps = weights.gaps.with_consent(flag("allow_missing_sequences", allow_missing_sequences))
+        prepare = partial(prepare_cohort, preparation=weights.preparation, cache_dir=cache_dir, gaps=gaps)
         if self.fold is not None:
             # Folds that the manifest does not state are stratified, which takes every study's label.
             settled = _settled(weights, cases, self.fold)
             is_known = states_folds(cases) or all(case.patient_id in settled for case in cases)
             patients = held_out_patients(
-                cases, {} if is_known else _labels(prepare(cases)), self.fold, settled
+                cases, {} if is_known else _labels(prepare(cases, gaps=weights.gaps)), self.fold, settled
             )
             cases = [case for case in cases if case.patient_id in patients]
             if not cases:
@@ -182,28 +220,30 @@ class RunCohort:
         _log_failures(self.studies)
         _refuse_demo_weights(weights, self.studies, allow_demo_weights)
         if unseen_only:
-            self._check_unseen(dataset, weights)
+            self._refuse_seen(dataset, weights)
+        self.seen = self._acquaintances(weights)
 
-    def _check_unseen(self, dataset: Path, weights: Weights) -> None:
+    def _refuse_seen(self, dataset: Path, weights: Weights) -> None:
         fold = weights.provenance.fold
         own_fold = "" if fold is None else f"its own fold (--fold {fold}) or "
         for member in weights.members:
-            record = member.record
-            if record is None or not record.trained:
+            if not member.knows_its_patients:
                 logger.warning(
                     "%s was trained elsewhere, so its patients cannot be checked against these.", member
                 )
-            elif seen := among(self.studies, record.trained + record.tuned):
+            if seen := list(member.seen(self.studies)):
                 raise InputError(
                     f"{dataset}: {member} was trained or tuned on the patient or scan of {_some(seen)}, "
                     f"so results would be inflated. Evaluate {own_fold}other patients; if another cohort "
                     "merely reuses the ids, give it its own patient_id values"
                 )
-        record, is_calibrated = weights.record, "calibration" in weights.provenance.extras
-        if is_calibrated and record and (seen := among(self.studies, record.calibrated)):
-            self.caveat = (
-                f"Results are optimistic: the threshold was calibrated on {len(seen)} of these studies."
-            )
+
+    def _acquaintances(self, weights: Weights) -> dict[str, str]:
+        is_known = all(member.knows_its_patients for member in weights.members)
+        seen = {study.case.case_id: "" if is_known else UNKNOWN for study in self.studies}
+        if "calibration" in weights.provenance.extras and (record := weights.record):
+            seen |= dict.fromkeys(among(self.studies, record.calibrated), CALIBRATED)
+        return seen | weights.seen(self.studies)
 
     def items(self) -> list[dict[str, PreparedCase]]:
         return [{"prepared": study} for study in self.studies if study.path is not None]
@@ -213,6 +253,16 @@ def raise_if_failed(failed: int, table: Path) -> None:
     """The last step of a workflow, so that a batch goes on past a bad study and still ends non-zero."""
     if failed:
         raise InputError(f"{failed} of the studies failed and were left out; {table} gives the reasons")
+
+
+def _why_unused(study: PreparedCase, split: str) -> str:
+    if study.path is None:
+        return study.reason
+    if study.label is None:
+        return "neither a label nor a lesion mask"
+    if study.label and not study.has_lesion_mask and split == "train":
+        return "a cancer without a lesion mask"
+    return ""
 
 
 def _settled(weights: Weights | None, cases: Sequence[Case], fold: int) -> dict[str, bool]:

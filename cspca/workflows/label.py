@@ -18,6 +18,7 @@ from analysis.errors import InputError
 from analysis.files import write_table
 from analysis.findings import describe_findings, detection_map
 from analysis.prepared import SEQUENCES, PreparedStudy
+from analysis.sequences import sequence_marks
 from cspca.data.manifest import Case, manifest_table, read_manifest
 from cspca.data.preparation import prepare_study
 from cspca.data.sources import Source, image_stem
@@ -53,9 +54,12 @@ def _lone_stack(path: Path) -> Case:
 class PrepareStackd(Transform):
     """Prepare the file that MONAI Label names in `image`. A study prepared already passes through."""
 
-    def __init__(self, weights: Weights, allow_demo_weights: Any) -> None:
+    def __init__(
+        self, weights: Weights, allow_demo_weights: Any, allow_missing_sequences: Any = False
+    ) -> None:
         self.weights = weights
         self.allow_demo_weights = allow_demo_weights
+        self.allow_missing_sequences = allow_missing_sequences
         self.preparation = weights.preparation
 
     def __call__(self, item: Item) -> Item:
@@ -70,7 +74,9 @@ class PrepareStackd(Transform):
         if self.weights.preparation != self.preparation:
             raise InputError(f"{self.weights.path}: was retrained on another field; restart the server")
         (case,) = stack_cases([Path(item["image"])])
-        study = prepare_study(case, self.preparation, gaps=self.weights.gaps)
+        consent = item.get("allow_missing_sequences", self.allow_missing_sequences)
+        gaps = self.weights.gaps.with_consent(flag("allow_missing_sequences", consent))
+        study = prepare_study(case, self.preparation, gaps=gaps)
         allowed = flag("allow_demo_weights", item.get("allow_demo_weights", self.allow_demo_weights))
         self.weights.refuse_real_scans([] if study.phantom else [item["image"]], allowed)
         return {**item, "study": study}
@@ -98,6 +104,7 @@ class Replyd(Transform):
             "score": critical_threshold(logits, min_size),
             "threshold": provenance.threshold,
             "demo_weights": provenance.demo,
+            **sequence_marks(study),
             "notes": list(study.notes),
             "findings": self.explain(item)
             if self.explain

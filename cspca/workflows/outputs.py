@@ -1,6 +1,7 @@
 """Writing an evaluator's output as a run folder."""
 
 import logging
+from collections import Counter
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -13,14 +14,15 @@ from tqdm import tqdm
 from analysis import shift
 from analysis.errors import InputError
 from analysis.files import write_table
-from analysis.prepared import SEQUENCES
-from analysis.run_folder import case_folder
+from analysis.run_folder import CALIBRATED, TRAINED, TUNED, case_folder
 from analysis.run_writer import CaseInfo, RunWriter
 from analysis.summary import format_summary, summarise_run
+from cspca.data.case_info import case_info
 from cspca.data.cohort import PreparedCase
 from cspca.dicom_output import require_highdicom, write_dicom
 from cspca.ensemble import Ensemble
 from cspca.weights import Weights
+from cspca.workflows import as_run
 from cspca.workflows.cohorts import RunCohort, raise_if_failed
 from cspca.workflows.selection import study_log_odds
 from cspca.workflows.settings import flag, number_between
@@ -79,8 +81,9 @@ class RunFolder:
                 "backbone": provenance.backbone,
                 "seed": provenance.seed,
                 "fold": self.cohort.fold,
-                "scenario": self.scenario,
-                "settings": self.settings,
+                "scenario": as_run.scenario(self.scenario),
+                "settings": self.settings | as_run.precision(self.settings.get("device")),
+                "config": as_run.config(),
                 "weights": {"model": provenance.sha256, "backbone": provenance.backbone_sha256},
                 "provenance": asdict(provenance),
                 "versions": {name: version(name) for name in ("monai", "torch")},
@@ -89,13 +92,13 @@ class RunFolder:
         )
         for study in self.cohort.studies:
             if study.path is None:
-                self.writer.add_failure(_case_info(study), study.reason)
+                self.writer.add_failure(self._case_info(study), study.reason)
         self.bar = tqdm(total=len(self.cohort.items()), desc="Detecting", unit="study")
 
     def add(self, engine: Any, explain: Any = None) -> None:
         prepared, study = engine.state.batch["prepared"], engine.state.batch["study"]
         self.writer.add(
-            _case_info(prepared), study, prepared.path.name, *study_log_odds(engine), explain=explain
+            self._case_info(prepared), study, prepared.path.name, *study_log_odds(engine), explain=explain
         )
         if prepared.case.case_id not in self.writer.failures:
             self.statistics.append(shift.study_statistics(study))
@@ -107,19 +110,38 @@ class RunFolder:
             write_table(self.output_dir / "tune.csv", pd.DataFrame(record.tune_scores))
         if self.dicom_output:
             self._write_dicom()
-        self.writer.finish(self._shift_check())
-        if self.kind == "evaluation":
-            logger.info("%s", format_summary(summarise_run(self.output_dir)))
-        if self.cohort.caveat:
-            logger.warning("%s", self.cohort.caveat)
-        flagged = sum(row.get("flagged", 0) for row in self.writer.rows)
-        note = " by demo weights, which is no clinical result" if self.weights.provenance.demo else ""
-        logger.info(
-            "%d of %d studies flagged%s. Wrote %s.", flagged, len(self.writer.rows), note, self.output_dir
-        )
+        with self.writer.lock:  # Held on, so that the metrics are this run's.
+            self.writer.finish(self._shift_check())
+            if self.kind == "evaluation":
+                logger.info("%s", format_summary(summarise_run(self.output_dir)))
+        self._log_marks()
+        logger.info("%s Wrote %s.", self._tally(), self.output_dir)
         raise_if_failed(len(self.writer.failures), self.output_dir / "cases.csv")
         if self.without_dicom:
             raise InputError("no DICOM could be written for:\n  " + "\n  ".join(self.without_dicom))
+
+    def _case_info(self, study: PreparedCase) -> CaseInfo:
+        return case_info(study.case, study.label, self.cohort.seen[study.case.case_id])
+
+    def _tally(self) -> str:
+        flags = [row["flagged"] for row in self.writer.rows if row["status"] == "ok"]
+        note = " by demo weights, which is no clinical result" if self.weights.provenance.demo else ""
+        tally = f"{sum(flags)} of {len(flags)} studies flagged{note}." if flags else "No study has a result."
+        failed = len(self.writer.failures)
+        return tally + (f" Failed, and neither flagged nor cleared: {failed}." if failed else "")
+
+    def _log_marks(self) -> None:
+        rows = [row for row in self.writer.rows if row["status"] == "ok"]
+        seen = Counter(row["seen"] for row in rows)
+        if seen[CALIBRATED]:
+            logger.warning(
+                "Results are optimistic: the threshold was calibrated on %d of these studies.",
+                seen[CALIBRATED],
+            )
+        if learned := seen[TRAINED] + seen[TUNED]:
+            logger.warning("The weights were trained or tuned on %d of these; metrics omit them.", learned)
+        if incomplete := sum(bool(row["missing_sequences"]) for row in rows):
+            logger.warning("Studies scored without HBV or ADC, and marked so: %d.", incomplete)
 
     def _shift_check(self) -> dict[str, Any]:
         if not (references := self.weights.shift_references):
@@ -147,11 +169,3 @@ class WriteEachCase:
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.ITERATION_COMPLETED, self.run_folder.add)
-
-
-def _case_info(study: PreparedCase) -> CaseInfo:
-    case = study.case
-    grade = {} if case.grade is None else {"grade": str(case.grade)}
-    absent = [name for name in SEQUENCES if name not in case.sources]
-    gaps = {"missing_sequences": " ".join(absent)} if absent else {}
-    return CaseInfo(case.case_id, case.patient_id, study.label, grade | case.strata | gaps)

@@ -47,6 +47,12 @@ def number_between(name: str, value: Any, low: float, high: float) -> float:
     return float(value)
 
 
+def number_from(name: str, value: Any, low: float) -> float:
+    if type(value) not in (int, float) or not low <= value < math.inf:
+        raise InputError(f"--{name} must be a number of at least {low}, not {value!r}")
+    return float(value)
+
+
 def flag(name: str, value: Any) -> bool:
     """The command line gives `false` as text, which Python would take for true."""
     words = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -56,7 +62,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def path(name: str, value: Any) -> Path:
-    """The command line gives a folder named 2024 as a number, and a flag with no value as true."""
+    """A config may give a folder named 2024 as a number. A flag with no value comes as true."""
     if isinstance(value, bool) or not isinstance(value, str | int | Path) or value == "":
         raise InputError(f"--{name} needs a path, not {value!r}")
     return Path(str(value)).expanduser()

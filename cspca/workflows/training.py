@@ -14,26 +14,24 @@ from torch import Tensor
 from analysis import shift
 from analysis.errors import InputError
 from analysis.files import write_json, write_table
+from analysis.folders import claim, keep_aside
 from analysis.prepared import SEQUENCES, PreparedStudy
-from analysis.run_folder import next_earlier_folder
 from cspca.data.digests import text_digest
+from cspca.fingerprints import Fingerprints
 from cspca.gland_finder import GlandFinder
 from cspca.networks.base import GLAND_FINDER
 from cspca.provenance import Provenance, weights_digest
-from cspca.training_record import TrainingRecord, identities
+from cspca.training_record import TrainingRecord, identities, network_settings
 from cspca.weights import Weights
-from cspca.workflows import ranks
+from cspca.workflows import as_run, ranks
 from cspca.workflows.cohorts import TrainingCohort, raise_if_failed
 from cspca.workflows.launch import running_config
 from cspca.workflows.selection import Selection
+from cspca.workflows.settings import number_from
 
 logger = logging.getLogger(__name__)
 
 _LOG_FILES = ("metrics.csv", "splits.csv", "training.json")
-_NO_EFFECT_ON_RESULT = {
-    *("_meta_", "bundle_root", "dataset_dir", "output_dir", "cache_dir", "device", "num_workers"),
-    *("backbone_bundle", "backbone_file", "feature_cache_gb"),
-}
 
 
 class Training:
@@ -67,7 +65,7 @@ class Training:
         self.settings = settings
         self.seed = seed
         self.threshold = threshold
-        self.min_volume_mm3 = min_volume_mm3
+        self.min_volume_mm3 = number_from("min_volume_mm3", min_volume_mm3, 0)
         self.modality_dropout = modality_dropout
         self.backbone = backbone
         self.base = start_from or backbone
@@ -78,6 +76,8 @@ class Training:
     @ranks.once
     def start(self) -> None:
         self.destination.refuse_demo_over_real(self.demo)
+        self.destination.refuse_if_unwritable()
+        self.lock = claim(self.output_dir)
         for other in set(self.output_dir.glob("checkpoint-*.pth")) - {self.checkpoint}:
             logger.warning("%s is from other settings or data. It is kept, and not resumed.", other)
         self._set_earlier_logs_aside()
@@ -95,12 +95,15 @@ class Training:
             state |= {f"backbone.{name}": each for name, each in self.backbone.carried().items()}
         elif self.base is not None:
             state |= self.base.carried()
-        provenance = self._with_calibration(self._provenance(state))
-        self.destination.save(state, provenance, self._record())
+        provenance, record = self._provenance(state), self._record()
+        with self.destination.held() as stored:
+            provenance, record = self._with_calibration(provenance, record, stored)
+            self.destination.save(state, provenance, record)
         verdict = self.selection.verdict()
         summary = {"complete": True, "verdict": verdict, "provenance": asdict(provenance)}
         write_json(self.output_dir / "training.json", summary)
         self.checkpoint.unlink(missing_ok=True)
+        self.lock.release()
         logger.info("%s%s", "On phantoms: " if self.cohort.phantom else "", verdict)
         logger.info("Wrote %s. The logs are in %s.", self.destination.path, self.output_dir)
         raise_if_failed(
@@ -109,7 +112,8 @@ class Training:
 
     def _announce(self) -> None:
         recipe, device = self.settings.recipe, torch.device(self.selection.evaluator.state.device or "cpu")
-        logger.info("Training with --recipe %s --epochs %d on %s.", recipe, self.settings.epochs, device)
+        epochs = as_run.planned_epochs(self.settings.epochs)
+        logger.info("Training with --recipe %s --epochs %d on %s.", recipe, epochs, device)
         if recipe == "paper" and device.type == "cpu" and self.base is None:
             logger.warning(
                 "This recipe is meant for a GPU, and can take weeks on a CPU; the bar will show the time "
@@ -118,7 +122,9 @@ class Training:
 
     def _fingerprint(self) -> str:
         """Only the same config, studies, backbone and number of processes may resume a checkpoint."""
-        config = {key: value for key, value in running_config().items() if key not in _NO_EFFECT_ON_RESULT}
+        config = {
+            key: value for key, value in running_config().items() if key not in as_run.NO_EFFECT_ON_RESULT
+        }
         cohort = self.cohort
         studies = [
             [(each.path and each.path.name, each.label) for each in part]
@@ -135,14 +141,20 @@ class Training:
         if taken[-1].name != "training.json":
             raise InputError(f"{taken[0]} would be overwritten; choose another --output_dir")
         if self.checkpoint.name not in taken[-1].read_text(encoding="utf-8"):
-            aside = next_earlier_folder(self.output_dir)
-            aside.mkdir(parents=True)
+            keep_aside(self.output_dir, taken)
             for path in taken:
-                path.rename(aside / path.name)
+                path.unlink()
 
     def _provenance(self, state: dict[str, Tensor]) -> Provenance:
         sha256 = weights_digest(state)
         base = None if self.backbone is None else self.backbone.provenance
+        dropout = self.modality_dropout if base else as_run.modality_dropout(self.modality_dropout)
+        settings = vars(self.settings) | as_run.training_settings()
+        settings |= as_run.precision(self.selection.evaluator.state.device)
+        settings |= {"modality_dropout": dropout} if "modality_dropout" in settings else {}
+        scans = Fingerprints.of(self.cohort.train, self.cohort.tune)
+        scans = scans | self.base.fingerprints if self.base else scans
+        scans = replace(scans, complete=False) if as_run.starts_from_a_file() else scans
         return Provenance(
             bundle=self.bundle,
             backbone=self.architecture,
@@ -151,7 +163,7 @@ class Training:
             threshold=self.threshold,
             min_volume_mm3=self.min_volume_mm3,
             demo=self.demo,
-            modality_dropout=self.modality_dropout,
+            modality_dropout=dropout,
             seed=self.seed,
             fold=self.cohort.fold,
             training={
@@ -160,12 +172,13 @@ class Training:
                 "tune_studies": len(self.cohort.tune),
                 "kept_epoch": self.selection.epoch,
                 "processes": self.processes,
-                "settings": vars(self.settings),
+                "settings": settings,
+                "config": as_run.config(),
             },
             versions={name: version(name) for name in ("cspca", "monai", "torch")},
             sha256=sha256,
             backbone_sha256=base.sha256 if base else sha256,
-            extras={"shift": self._shift_reference()},
+            extras={"shift": self._shift_reference(), "scans": scans.stored()},
         )
 
     def _shift_reference(self) -> dict[str, Any]:
@@ -184,18 +197,36 @@ class Training:
             held_out.update(inherited.held_out)
             calibrated = inherited.calibrated
         return TrainingRecord(
-            cohort.digest, sorted(trained), sorted(tuned), self.selection.scores, sorted(held_out), calibrated
+            cohort=cohort.digest,
+            trained=sorted(trained),
+            tuned=sorted(tuned),
+            tune_scores=self.selection.scores,
+            held_out=sorted(held_out),
+            calibrated=calibrated,
+            partial=as_run.starts_from_a_file() or not (self.base is None or self.base.has_whole_record),
+            network=network_settings(running_config()),
         )
 
-    def _with_calibration(self, provenance: Provenance) -> Provenance:
-        """A site's calibration holds as long as fine-tuning has changed nothing."""
-        earlier = self.base and self.base.provenance
-        if not earlier or earlier.bundle != provenance.bundle or "calibration" not in earlier.extras:
-            return provenance
-        if earlier.sha256 != provenance.sha256:
+    def _with_calibration(
+        self, provenance: Provenance, record: TrainingRecord, stored: Weights | None
+    ) -> tuple[Provenance, TrainingRecord]:
+        """A site's calibration holds as long as the weights are unchanged. It may be newer than this run."""
+        calibrated = [
+            each
+            for each in (stored, self.base)
+            if each and each.provenance.bundle == self.bundle and "calibration" in each.provenance.extras
+        ]
+        for earlier in calibrated:
+            if earlier.provenance.sha256 == provenance.sha256:
+                extras = provenance.extras | {"calibration": earlier.provenance.extras["calibration"]}
+                patients = earlier.record.calibrated if earlier.record else []
+                threshold = earlier.provenance.threshold
+                return replace(provenance, threshold=threshold, extras=extras), replace(
+                    record, calibrated=patients
+                )
+        if calibrated:
             logger.warning(
-                "The weights have changed, so their calibration is dropped. Run `cspca calibrate` again."
+                "The weights have changed, so their calibration is dropped; it stays with the earlier "
+                "weights. Run `cspca calibrate` again."
             )
-            return provenance
-        extras = provenance.extras | {"calibration": earlier.extras["calibration"]}
-        return replace(provenance, threshold=earlier.threshold, extras=extras)
+        return provenance, record

@@ -15,6 +15,7 @@ from analysis.errors import InputError
 from cspca.cli import main
 
 QUICK = {"recipe": "demo", "epochs": 1}
+WITHOUT_EPOCHS = ["$@training.start()", "$@selection.consider(0)", "$@training.finish()"]
 
 
 class Site:

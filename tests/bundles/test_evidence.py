@@ -128,7 +128,9 @@ def test_evaluation_marks_the_regions_that_analysis_finds(site, unseen, capsys):
 
 def test_a_study_without_adc_gets_evidence_and_no_adc_contrast(site, unseen, tmp_path):
     lacking = edited_copy(unseen, tmp_path / "lacking", lambda rows: rows.assign(adc=""))
-    run = site.run("p2b_evidence", "evaluate", dataset_dir=lacking, threshold=LOW)
+    run = site.run(
+        "p2b_evidence", "evaluate", dataset_dir=lacking, threshold=LOW, allow_missing_sequences=True
+    )
     rows = Run.load(run).evidence()
     assert rows.filter(like="_adc_").isna().all(axis=None)
     assert rows["evidence"].between(0, 1).all()

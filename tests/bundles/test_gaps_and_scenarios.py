@@ -11,6 +11,8 @@ from cspca.weights import Weights
 from cspca.workflows.transforms import SCENARIOS, Scenariod
 from tests.bundles.site import QUICK, edited_copy, refused, table
 
+CONSENT = {"allow_missing_sequences": "true"}
+
 
 def spoil(name, case_id="a"):
     inside = np.ones((4, 40, 40), dtype=bool)
@@ -63,9 +65,21 @@ def gappy(unseen, tmp_path_factory):
     return edited_copy(unseen, tmp_path_factory.mktemp("gappy") / "cohort", blank)
 
 
+@pytest.mark.parametrize("name", ["inference", "evaluate"])
+def test_a_study_without_diffusion_fails_by_default(site, gappy, name, capsys):
+    with refused("3 of the studies failed"):
+        site.run("p2a_refine", name, dataset_dir=gappy, output_dir="out")
+    cases = table(site.folder / "out/cases.csv")
+    assert cases["status"].tolist() == ["failed", "failed", "failed", "ok"]
+    assert cases["reason"].iloc[1].startswith("no hbv is named (--allow_missing_sequences true")
+    printed = capsys.readouterr().out
+    assert " of 1 studies flagged" in printed
+    assert "neither flagged nor cleared: 3" in printed
+
+
 def test_only_a_backbone_trained_with_dropout_reads_a_study_with_a_gap(site, cohort, gappy):
     with refused("1 of the studies failed"):
-        site.run("backbone_a2", "inference", dataset_dir=gappy, output_dir="gated")
+        site.run("backbone_a2", "inference", dataset_dir=gappy, output_dir="gated", **CONSENT)
     cases = table(site.folder / "gated/cases.csv")
     assert cases["status"].tolist() == ["failed", "ok", "ok", "ok"]
     assert cases["missing_sequences"].fillna("").tolist() == ["t2w", "hbv", "adc", ""]
@@ -73,7 +87,7 @@ def test_only_a_backbone_trained_with_dropout_reads_a_study_with_a_gap(site, coh
 
     site.run("backbone_a2", "train", dataset_dir=cohort, backbone="nnunet", **QUICK)
     with refused("3 of the studies failed"):  # Although the cache now holds two of them.
-        site.run("backbone_a2", "inference", dataset_dir=gappy, output_dir="bare")
+        site.run("backbone_a2", "inference", dataset_dir=gappy, output_dir="bare", **CONSENT)
     assert "modality dropout" in table(site.folder / "bare/cases.csv").loc["phantom-a2-0002", "reason"]
 
 

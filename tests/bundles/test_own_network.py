@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from contextlib import chdir
 from pathlib import Path
 
@@ -9,8 +10,9 @@ import monai.bundle
 import pytest
 import torch
 
+from cspca.cli import main
 from cspca.weights import Weights
-from tests.bundles.site import QUICK, refused, table
+from tests.bundles.site import QUICK, WITHOUT_EPOCHS, Site, refused, table
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "networks.md").read_text(encoding="utf-8")
 OWN, ADOPT = re.findall(r"```json\n(.*?)```", MANUAL, re.DOTALL)
@@ -53,5 +55,23 @@ def test_trained_weights_are_adopted_unchanged(fresh, run):
     run("backbone_a2", "train", overlays=("own.json", "adopt.json"), **QUICK)
     (fresh.folder / "my_weights.pt").unlink()
     run("p2a_refine", "train", false_positive_above=0.02, **QUICK)
+    assert set(table(run("p2a_refine", "evaluate") / "cases.csv")["seen"]) == {"unknown"}
     stored = fresh.state("p2a_refine")
     assert all(torch.equal(stored[f"backbone.network.{name}"], each) for name, each in mine.items())
+
+
+def test_a_whole_export_runs_without_the_overlay(fresh, run, cohort, tmp_path, capsys):
+    run("backbone_a2", "train", run=WITHOUT_EPOCHS, **QUICK)
+    scores = table(run("backbone_a2", "evaluate") / "cases.csv")["score"]
+    export = ["export", str(fresh.folder / "bundles/backbone_a2"), "--out"]
+    assert main([*export, str(tmp_path / "recorded.zip")]) == 0
+    shutil.rmtree(fresh.model("backbone_a2").parent / "records")
+    assert main([*export, str(tmp_path / "named.zip")]) == 1
+    assert "Name that with --network FILE" in capsys.readouterr().err
+    assert main([*export, str(tmp_path / "named.zip"), "--network", str(fresh.folder / "own.json")]) == 0
+    for name in ("recorded", "named"):
+        shutil.unpack_archive(tmp_path / f"{name}.zip", tmp_path / name)
+        there = Site(tmp_path / name).run("backbone_a2", "evaluate", dataset_dir=cohort, fold=0)
+        assert table(there / "cases.csv")["score"].equals(scores)
+    attach = ["attach", str(tmp_path / "named.zip"), "--bundle", export[1]]
+    assert main([*attach, "--network", str(fresh.folder / "own.json")]) == 0

@@ -96,7 +96,8 @@ def test_the_evidence_bundle_explains_real_studies_even_without_adc(site, real_d
     no_adc = {"case_id": "001", "t2w": folder / "t2.nii.gz", "hbv": folder / "dwi.nii.gz"}
     rows = prostatex(real_data, "0000", 4), no_adc | {"gland": folder / "t2_anatomy_reader1.nii.gz"}
     dataset = write_manifest(tmp_path / "two.csv", *rows)
-    run = site.run("p2b_evidence", "inference", dataset_dir=dataset, allow_demo_weights=True, threshold=0.03)
+    allowed = {"allow_demo_weights": True, "allow_missing_sequences": True}
+    run = site.run("p2b_evidence", "inference", dataset_dir=dataset, threshold=0.03, **allowed)
     assert Run.load(run).cases["missing_sequences"].tolist() == ["", "adc"]
     complete, lacking = (json.loads((run / row["case_id"] / "findings.json").read_text()) for row in rows)
     assert any("no ADC" in note for note in lacking["notes"])
