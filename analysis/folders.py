@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,21 @@ def claim(folder: Path) -> BaseFileLock:
         lock.release(force=True)  # If this very thread holds it, that is for a run that ended in an error.
         try:
             lock.acquire(blocking=False)
+            if not Path(lock.lock_file).exists():  # Its last holder has removed the file that was opened.
+                lock.release()
+                lock.acquire(blocking=False)
         except Timeout as error:
             raise InputError(
                 f"{folder}: another command is writing here; wait for it, or choose another output folder"
             ) from error
     return lock
+
+
+def release(lock: BaseFileLock) -> None:
+    """End a claim, and leave no file of it among the results."""
+    with suppress(OSError):  # Windows removes no open file.
+        Path(lock.lock_file).unlink()
+    lock.release()
 
 
 def keep_aside(folder: Path, files: Iterable[Path], rewritten: Mapping[str, Any] | None = None) -> Path:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -16,7 +16,7 @@ from analysis.decision import MIN_VOLUME_MM3, critical_threshold, detections, mi
 from analysis.errors import InputError
 from analysis.files import read_table, write_json, write_table, written_whole
 from analysis.findings import Explain, describe_findings, detection_map
-from analysis.folders import claim, keep_aside
+from analysis.folders import claim, keep_aside, release
 from analysis.masks import bounding_box
 from analysis.prepared import PreparedStudy
 from analysis.run_folder import (
@@ -90,7 +90,7 @@ class RunWriter:
         }
         self.header = own | {key: value for key, value in description.items() if key not in own}
         _refuse_foreign_files(folder)
-        self.lock = claim(folder)
+        self._lock = claim(folder)
         _make_room(folder)
         write_json(folder / "run.json", self.header)
 
@@ -144,8 +144,8 @@ class RunWriter:
             case, status="failed", reason=reason, missing_sequences=" ".join(case.unnamed_sequences)
         )
 
-    def finish(self, extra: Mapping[str, Any] | None = None) -> None:
-        """`extra` adds keys to `run.json`. It cannot change those that are there."""
+    def finish(self, extra: Mapping[str, Any] | None = None, then: Callable[[], None] | None = None) -> None:
+        """`extra` adds keys to `run.json`, and changes none. `then` runs before another run can start."""
         present = dict.fromkeys(column for row in self.rows for column in row)
         strata = [column for column in present if column not in RESULT_COLUMNS]
         results = [name for name in RESULT_COLUMNS if name in present or not name.startswith("bare_")]
@@ -153,7 +153,9 @@ class RunWriter:
         write_table(self.folder / "cases.csv", table)
         added = {key: value for key, value in (extra or {}).items() if key not in self.header}
         write_json(self.folder / "run.json", self.header | added | {"complete": True, "strata": strata})
-        self.lock.release()
+        if then is not None:
+            then()
+        release(self._lock)
 
     def _claim_folder(self, case: CaseInfo, maps: dict[str, np.ndarray]) -> bool:
         """Write `logits.npz`, which marks the case's files as ours, unless someone else's are in the way."""

@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy import special
 from tqdm import tqdm
 
 from analysis import metrics, picai
@@ -29,6 +28,7 @@ from analysis.files import write_json
 from analysis.masks import dice
 from analysis.prepared import PreparedStudy
 from analysis.regions import lesions
+from analysis.scan_map import probability_on_scan
 from cspca.commands.init import BUNDLES
 from cspca.data.digests import text_digest
 from cspca.data.phantom import write_phantoms
@@ -87,7 +87,8 @@ class Results:
         min_size = min_voxels(study.grid.voxel_mm3, self.min_volume_mm3)
         self.cases.append((study, logits, min_size))
         self.scores.append(critical_threshold(logits, min_size))
-        probability, lesion = study.scan_grid.take(special.expit(logits), study.grid), study.scan_lesion()
+        grids, lesion = (study.grid, study.scan_grid), study.scan_lesion()
+        probability = probability_on_scan(logits, self.scores[-1], *grids, self.min_volume_mm3)
         self.matches.append(picai.match_lesions(probability, lesion))
         if lesion.any():
             found = probability > 0.5

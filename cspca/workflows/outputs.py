@@ -110,15 +110,15 @@ class RunFolder:
             write_table(self.output_dir / "tune.csv", pd.DataFrame(record.tune_scores))
         if self.dicom_output:
             self._write_dicom()
-        with self.writer.lock:  # Held on, so that the metrics are this run's.
-            self.writer.finish(self._shift_check())
-            if self.kind == "evaluation":
-                logger.info("%s", format_summary(summarise_run(self.output_dir)))
+        self.writer.finish(self._shift_check(), self._measure if self.kind == "evaluation" else None)
         self._log_marks()
         logger.info("%s Wrote %s.", self._tally(), self.output_dir)
         raise_if_failed(len(self.writer.failures), self.output_dir / "cases.csv")
         if self.without_dicom:
             raise InputError("no DICOM could be written for:\n  " + "\n  ".join(self.without_dicom))
+
+    def _measure(self) -> None:
+        logger.info("%s", format_summary(summarise_run(self.output_dir)))
 
     def _case_info(self, study: PreparedCase) -> CaseInfo:
         return case_info(study.case, study.label, self.cohort.seen[study.case.case_id])

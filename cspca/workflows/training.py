@@ -14,7 +14,7 @@ from torch import Tensor
 from analysis import shift
 from analysis.errors import InputError
 from analysis.files import write_json, write_table
-from analysis.folders import claim, keep_aside
+from analysis.folders import claim, keep_aside, release
 from analysis.prepared import SEQUENCES, PreparedStudy
 from cspca.data.digests import text_digest
 from cspca.fingerprints import Fingerprints
@@ -103,7 +103,7 @@ class Training:
         summary = {"complete": True, "verdict": verdict, "provenance": asdict(provenance)}
         write_json(self.output_dir / "training.json", summary)
         self.checkpoint.unlink(missing_ok=True)
-        self.lock.release()
+        release(self.lock)
         logger.info("%s%s", "On phantoms: " if self.cohort.phantom else "", verdict)
         logger.info("Wrote %s. The logs are in %s.", self.destination.path, self.output_dir)
         raise_if_failed(
