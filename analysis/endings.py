@@ -15,7 +15,7 @@ TRACEBACK_VARIABLE = "CSPCA_TRACEBACK"
 _STOPPED = 130
 _MACHINE_FAULTS = {
     *(errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM),
-    *(errno.EIO, errno.ESTALE, errno.ENAMETOOLONG, errno.EADDRINUSE),
+    *(errno.EIO, errno.ESTALE, errno.ENAMETOOLONG, errno.EADDRINUSE, errno.EPIPE),
 }
 
 
@@ -69,4 +69,6 @@ def _can_be_mended(error: BaseException, typed: Sequence[str]) -> bool:
         return False
     path = Path(error.filename).absolute()
     values = (word.partition("=")[2] if word.startswith("-") else word for word in typed)
-    return any(Path(value).absolute().is_relative_to(path) for value in values if value)
+    named = [Path(value).absolute() for value in values if value]
+    is_in_the_way = error.errno in (errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
+    return any(each.is_relative_to(path) or (is_in_the_way and path.is_relative_to(each)) for each in named)

@@ -13,6 +13,9 @@ class InputError(ValueError):
 class WriteError(OSError):
     """A file that could not be written, as on a full or read-only disk. It ends a batch, not one case."""
 
+    def __str__(self) -> str:
+        return f"{self.filename}: {self.strerror}"
+
 
 class UndefinedError(InputError):
     """The data give this statistic no value. The message is the reason, shown in the value's place."""

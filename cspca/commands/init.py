@@ -3,6 +3,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from analysis.errors import InputError
+from analysis.files import writing
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the bundles inside the package; a checkout keeps them beside it.
@@ -17,7 +18,8 @@ def run(arguments: Namespace) -> int:
     target = arguments.folder / "bundles"
     if target.exists():
         raise InputError(f"{target} exists already; choose another folder")
-    shutil.copytree(BUNDLES, target, ignore=shutil.ignore_patterns("models"))
+    with writing(target):
+        shutil.copytree(BUNDLES, target, ignore=shutil.ignore_patterns("models"))
     print(f"Wrote {target}. To train the demo, run this in {arguments.folder}:")
     print("python -m monai.bundle run --config_file bundles/p2a_refine/configs/train.json")
     return 0

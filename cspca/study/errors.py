@@ -1,6 +1,6 @@
 """How a job's failure travels."""
 
-from analysis.errors import InputError
+from analysis.errors import InputError, WriteError
 
 
 class JobFailedError(Exception):
@@ -9,6 +9,6 @@ class JobFailedError(Exception):
 
 def root_cause(error: BaseException) -> BaseException:
     """MONAI wraps the cause in layers of RuntimeError."""
-    while not isinstance(error, InputError) and error.__cause__:
+    while not isinstance(error, InputError | WriteError) and error.__cause__:
         error = error.__cause__
     return error

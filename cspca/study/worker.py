@@ -16,7 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from analysis.errors import InputError
+from analysis.errors import InputError, WriteError
 from cspca.study.errors import JobFailedError, root_cause
 from cspca.study.jobs import Job
 from cspca.study.store import LOG, WEIGHTS, Outcome, Store
@@ -118,7 +118,7 @@ def _take_over_process() -> None:
 
 def _reason(error: BaseException) -> str:
     error = root_cause(error)
-    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, InputError | WriteError) else f"{type(error).__name__}: {error}"
 
 
 @contextmanager

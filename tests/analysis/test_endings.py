@@ -77,6 +77,12 @@ def test_a_missing_file_is_the_users_fault_only_if_they_named_it(
     assert (f"error: {absent}: No such file or directory" in said) == typed
 
 
+def test_a_file_in_the_way_of_a_named_folder_is_the_users_to_move(tmp_path, capsys):
+    (tmp_path / "out").touch()
+    assert run_command((tmp_path / "out/tables").mkdir, [f"--out={tmp_path / 'out'}"]) == 1
+    assert capsys.readouterr().err == f"error: {tmp_path / 'out/tables'}: Not a directory\n"
+
+
 def test_ctrl_c_ends_in_one_line(capsys):
     assert run_command(lambda: signal.default_int_handler(signal.SIGINT, None), []) == 130
     assert capsys.readouterr().err == "Stopped. What was finished is kept.\n"

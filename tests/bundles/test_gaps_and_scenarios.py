@@ -8,6 +8,7 @@ from analysis.errors import InputError
 from analysis.run import Run
 from cspca.cli import main
 from cspca.weights import Weights
+from cspca.workflows.label import PrepareStackd
 from cspca.workflows.transforms import SCENARIOS, Scenariod
 from tests.bundles.site import QUICK, edited_copy, refused, table
 
@@ -89,6 +90,15 @@ def test_only_a_backbone_trained_with_dropout_reads_a_study_with_a_gap(site, coh
     with refused("3 of the studies failed"):  # Although the cache now holds two of them.
         site.run("backbone_a2", "inference", dataset_dir=gappy, output_dir="bare", **CONSENT)
     assert "modality dropout" in table(site.folder / "bare/cases.csv").loc["phantom-a2-0002", "reason"]
+
+
+def test_monai_label_scores_a_stack_with_a_gap_only_on_request(trained, gappy, tmp_path):
+    main(["stack", str(gappy), "--out", str(tmp_path / "stacks")])
+    request = {"image": str(tmp_path / "stacks" / f"{table(gappy / 'manifest.csv').index[1]}.nii.gz")}
+    prepare = PrepareStackd(Weights(trained.folder / "bundles/backbone_a2"), allow_demo_weights=True)
+    with refused("no hbv is named .--allow_missing_sequences"):
+        prepare(request)
+    assert "hbv" not in prepare(request | CONSENT)["study"].signal
 
 
 def test_check_excuses_what_the_bundle_does(trained, gappy, tmp_path, capsys):
