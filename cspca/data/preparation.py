@@ -19,6 +19,7 @@ from cspca.data.geometry import reach, resampled, same_lattice, trimmed, upright
 from cspca.data.limits import check_voxels
 from cspca.data.manifest import Case
 from cspca.data.reading import MASKS, read_volumes
+from cspca.data.specks import without_specks
 from cspca.data.volume import Volume
 
 _LEAST_COVERAGE = 0.9
@@ -76,7 +77,8 @@ def read_study(case: Case, catalogue: Catalogue, gaps: Gaps = NO_GAPS) -> StudyI
             if name == "gland":
                 volumes[name] = masks.as_gland(volumes[name])
             else:
-                lesion = masks.as_mask(volumes[name])
+                if lesion := masks.as_mask(volumes[name]):
+                    volumes[name] = lesion = without_specks(lesion)
                 checked_label(case, lesion is not None)
         except InputError as error:
             faults.append(str(error))

@@ -8,8 +8,11 @@ from analysis.errors import InputError
 from analysis.run import Run
 from cspca.cli import main
 from cspca.weights import Weights
+from cspca.workflows.label import PrepareStackd
 from cspca.workflows.transforms import SCENARIOS, Scenariod
 from tests.bundles.site import QUICK, edited_copy, refused, table
+
+CONSENT = {"allow_missing_sequences": "true"}
 
 
 def spoil(name, case_id="a"):
@@ -63,9 +66,21 @@ def gappy(unseen, tmp_path_factory):
     return edited_copy(unseen, tmp_path_factory.mktemp("gappy") / "cohort", blank)
 
 
+@pytest.mark.parametrize("name", ["inference", "evaluate"])
+def test_a_study_without_diffusion_fails_by_default(site, gappy, name, capsys):
+    with refused("3 of the studies failed"):
+        site.run("p2a_refine", name, dataset_dir=gappy, output_dir="out")
+    cases = table(site.folder / "out/cases.csv")
+    assert cases["status"].tolist() == ["failed", "failed", "failed", "ok"]
+    assert cases["reason"].iloc[1].startswith("no hbv is named (--allow_missing_sequences true")
+    printed = capsys.readouterr().out
+    assert " of 1 studies flagged" in printed
+    assert "neither flagged nor cleared: 3" in printed
+
+
 def test_only_a_backbone_trained_with_dropout_reads_a_study_with_a_gap(site, cohort, gappy):
     with refused("1 of the studies failed"):
-        site.run("backbone_a2", "inference", dataset_dir=gappy, output_dir="gated")
+        site.run("backbone_a2", "inference", dataset_dir=gappy, output_dir="gated", **CONSENT)
     cases = table(site.folder / "gated/cases.csv")
     assert cases["status"].tolist() == ["failed", "ok", "ok", "ok"]
     assert cases["missing_sequences"].fillna("").tolist() == ["t2w", "hbv", "adc", ""]
@@ -73,8 +88,17 @@ def test_only_a_backbone_trained_with_dropout_reads_a_study_with_a_gap(site, coh
 
     site.run("backbone_a2", "train", dataset_dir=cohort, backbone="nnunet", **QUICK)
     with refused("3 of the studies failed"):  # Although the cache now holds two of them.
-        site.run("backbone_a2", "inference", dataset_dir=gappy, output_dir="bare")
+        site.run("backbone_a2", "inference", dataset_dir=gappy, output_dir="bare", **CONSENT)
     assert "modality dropout" in table(site.folder / "bare/cases.csv").loc["phantom-a2-0002", "reason"]
+
+
+def test_monai_label_scores_a_stack_with_a_gap_only_on_request(trained, gappy, tmp_path):
+    main(["stack", str(gappy), "--out", str(tmp_path / "stacks")])
+    request = {"image": str(tmp_path / "stacks" / f"{table(gappy / 'manifest.csv').index[1]}.nii.gz")}
+    prepare = PrepareStackd(Weights(trained.folder / "bundles/backbone_a2"), allow_demo_weights=True)
+    with refused("no hbv is named .--allow_missing_sequences"):
+        prepare(request)
+    assert "hbv" not in prepare(request | CONSENT)["study"].signal
 
 
 def test_check_excuses_what_the_bundle_does(trained, gappy, tmp_path, capsys):
