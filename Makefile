@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 MAMBA ?= micromamba
 LABEL_ENV ?= .venv-label
+NNUNET_ENV ?= .venv-nnunet
 STUDIES ?= studies
 BUNDLE := $(BIN)/python -m monai.bundle run --config_file bundles
+with_torchvision = test -d $(1) || $(MAMBA) create --quiet --yes --prefix $(abspath $(1)) --channel conda-forge \
+	python=3.11 pip 'pytorch=2.13.*=cpu*' 'torchvision=0.28.*=cpu*'
 
-.PHONY: install demo test lint benchmark label label-env
+.PHONY: install demo test lint benchmark label label-env nnunet-env
 
 install: .venv/installed
 
@@ -18,19 +21,21 @@ install: .venv/installed
 label-env: $(LABEL_ENV)/installed
 
 $(LABEL_ENV)/installed: pyproject.toml requirements-label.txt
-	test -d $(LABEL_ENV) || $(MAMBA) create --quiet --yes --prefix $(abspath $(LABEL_ENV)) --channel conda-forge \
-		python=3.11 pip 'pytorch=2.13.*=cpu*' 'torchvision=0.28.*=cpu*'
+	$(call with_torchvision,$(LABEL_ENV))
 	$(LABEL_ENV)/bin/python -m pip install --quiet --requirement requirements-label.txt --editable .
 	$(LABEL_ENV)/bin/python -m pip install --quiet --no-deps monailabel==0.8.5 pydicom-seg==0.4.1
 	touch $@
+
+# For benchmarks.recipes, which runs the real nnU-Net.
+nnunet-env:
+	$(call with_torchvision,$(NNUNET_ENV))
+	$(NNUNET_ENV)/bin/python -m pip install --quiet nnunetv2==2.8.1
 
 label: label-env
 	$(LABEL_ENV)/bin/cspca label "$(STUDIES)"
 
 demo: install
 	$(BUNDLE)/p2a_refine/configs/train.json
-	$(BUNDLE)/p2a_refine/configs/evaluate.json --output_dir runs/p2a_refine/evaluate_paper_recipe
-	$(BUNDLE)/p2a_refine/configs/train_case_level.json --output_dir runs/p2a_refine/train_case_level
 	$(BUNDLE)/p2a_refine/configs/evaluate.json
 	$(BIN)/python -m analysis report runs/p2a_refine/evaluate --out runs/report
 

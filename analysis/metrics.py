@@ -40,7 +40,7 @@ def auroc(scores: ArrayLike, labels: ArrayLike) -> float:
 
 
 def auroc_placements(scores: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """For each positive, and each negative, the share of the other class that it is rightly ranked against."""
+    """For each positive, then each negative, the share of the other class that it ranks rightly against."""
     positives, negatives = of_class(scores, labels, 1), of_class(scores, labels, 0)
     right = (positives[:, None] > negatives) + (positives[:, None] == negatives) / 2
     return right.mean(axis=1), right.mean(axis=0)

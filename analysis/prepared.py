@@ -3,10 +3,12 @@
 import json
 import zipfile
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+import SimpleITK as sitk
 
 from analysis.errors import InputError
 from analysis.files import written_whole
@@ -37,6 +39,14 @@ class PreparedStudy:
     phantom: bool = False
     notes: tuple[str, ...] = ()
     """What preparation chose, converted or cut off, in plain words."""
+
+    @cached_property
+    def gland_distance_mm(self) -> np.ndarray:
+        """Each voxel's distance from the nearest voxel of the gland."""
+        signed = sitk.SignedMaurerDistanceMap(
+            self.grid.image(self.gland), squaredDistance=False, useImageSpacing=True
+        )
+        return np.maximum(sitk.GetArrayFromImage(signed), 0)
 
     def scan_lesion(self) -> np.ndarray | None:
         """The uncropped lesion mask on `scan_grid`."""

@@ -54,7 +54,8 @@ class CaseInfo:
 class RunWriter:
     """Decisions are made on the prepared grid; maps are written on the scan's own grid.
 
-    `threshold` is a probability. `description` goes into `run.json`. A case that cannot be recorded is
+    `threshold` is a probability, and serves the bare backbone too unless that has its own.
+    `description` goes into `run.json`. A case that cannot be recorded is
     marked as failed, and listed in `failures` with the reason. No other run can start in the folder until
     this one is finished.
     """
@@ -65,6 +66,7 @@ class RunWriter:
         prepared_dir: Path,
         *,
         threshold: float,
+        bare_threshold: float | None = None,
         min_volume_mm3: float = MIN_VOLUME_MM3,
         demo_weights: bool = False,
         description: Mapping[str, Any],
@@ -73,6 +75,8 @@ class RunWriter:
             raise InputError(f"the threshold must be a probability between 0 and 1, not {threshold}")
         self.folder = folder
         self.threshold_logit = float(special.logit(float(threshold)))
+        bare_threshold = threshold if bare_threshold is None else bare_threshold
+        self.cuts = {"": self.threshold_logit, "bare_": float(special.logit(float(bare_threshold)))}
         self.min_volume_mm3 = min_volume_mm3
         self.demo_weights = demo_weights
         self.rows: list[dict[str, Any]] = []
@@ -84,6 +88,7 @@ class RunWriter:
             "complete": False,
             "prepared_dir": Path(os.path.relpath(prepared_dir.resolve(), folder.resolve())).as_posix(),
             "threshold": float(threshold),
+            "bare_threshold": float(bare_threshold),
             "min_volume_mm3": min_volume_mm3,
             "demo_weights": demo_weights,
             "versions": versions | description.get("versions", {}),
@@ -206,7 +211,7 @@ class RunWriter:
         )
         decision: dict[str, float] = {}
         for prefix, score in scores.items():
-            decision |= {f"{prefix}score": score, f"{prefix}flagged": int(score > self.threshold_logit)}
+            decision |= {f"{prefix}score": score, f"{prefix}flagged": int(score > self.cuts[prefix])}
         marks = {kind: " ".join(names) for kind, names in sequence_marks(study).items()}
         self._add_row(case, status="ok", **decision, **marks, phantom=int(study.phantom), prepared=prepared)
 

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy import special
 from tqdm import tqdm
 
 from analysis import metrics, picai
@@ -33,10 +34,10 @@ from cspca.commands.init import BUNDLES
 from cspca.data.digests import text_digest
 from cspca.networks import RefinedNetwork, build_backbone
 from cspca.simulator.cohort import write_phantoms
-from cspca.weights import Weights
+from cspca.weights import BackboneWithin, Weights
 from cspca.workflows.allocator import reuse_freed_memory
 from cspca.workflows.cohorts import RunCohort
-from cspca.workflows.inferer import FieldInferer, log_odds
+from cspca.workflows.inferer import FieldInferer, lesion_maps
 from cspca.workflows.transforms import LoadStudyd, NormaliseSequencesd
 
 # The protocol, fixed before any recipe was tuned. Training uses the built-in cohort and the demo settings.
@@ -50,19 +51,26 @@ TEST = {"a": (300, 9101), "b": (300, 9102)}
 """Measured once, when the recipe is final."""
 
 SWEEP = "sweep"
-HEADS = {"paper": "train.json", "case_level": "train_case_level.json"}
+HEADS = {"paper": ("--recipe=paper", "--epochs=6", "--learning_rate=0.0005"), "case_level": ()}
+"""The overrides of each. Without any, it is the main command."""
 
 
-def train(work: Path, seed: int, name: str, bundle: str, config: str) -> Weights:
+def train(work: Path, seed: int, name: str, bundle: str, overrides: tuple[str, ...] = ()) -> Weights:
     """Run a config in a copy of its bundle, and note the CPU time beside it."""
     root = work / f"seed-{seed}" / name
     if not (weights := Weights(root)).path.exists():
         shutil.copytree(BUNDLES / bundle, root, ignore=shutil.ignore_patterns("models"), dirs_exist_ok=True)
         shutil.rmtree(work / "cache" / "features", ignore_errors=True)  # Each head pays for its own.
         settings = [f"--seed={seed}", f"--cache_dir={work / 'cache'}", f"--output_dir={root / 'run'}"]
-        command = [sys.executable, "-m", "monai.bundle", "run", f"--config_file={root / 'configs' / config}"]
+        command = [
+            sys.executable,
+            "-m",
+            "monai.bundle",
+            "run",
+            f"--config_file={root / 'configs/train.json'}",
+        ]
         before = children_cpu_seconds()
-        subprocess.run([*command, *settings], check=True)
+        subprocess.run([*command, *settings, *overrides], check=True)
         (root / "cpu_seconds.txt").write_text(f"{children_cpu_seconds() - before:.1f}")
     return weights
 
@@ -77,13 +85,13 @@ class Results:
     """One model on one cohort, scored as an evaluation run is, without writing its maps."""
 
     min_volume_mm3: float
+    threshold: float
     cases: list[tuple[PreparedStudy, np.ndarray, int]] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
     matches: list[picai.CaseMatches] = field(default_factory=list)
     dice: list[float] = field(default_factory=list)
 
     def add(self, study: PreparedStudy, logits: np.ndarray) -> None:
-        logits = np.where(study.inside, logits, -np.inf)
         min_size = min_voxels(study.grid.voxel_mm3, self.min_volume_mm3)
         self.cases.append((study, logits, min_size))
         self.scores.append(critical_threshold(logits, min_size))
@@ -91,7 +99,7 @@ class Results:
         probability = probability_on_scan(logits, self.scores[-1], *grids, self.min_volume_mm3)
         self.matches.append(picai.match_lesions(probability, lesion))
         if lesion.any():
-            found = probability > 0.5
+            found = probability > min(0.5, self.threshold)
             self.dice.append(float(dice(*map(np.count_nonzero, (found[lesion], found, lesion)))))
 
     def lesion_sensitivity(self, threshold: float) -> float:
@@ -104,7 +112,7 @@ class Results:
 
     def summary(self, labels: list[int]) -> dict[str, float]:
         matched = metrics.matched_point(metrics.operating_curve(self.scores, labels), SENSITIVITY)
-        flagged = np.array(self.scores) > 0
+        flagged = np.array(self.scores) > special.logit(self.threshold)
         return {
             "sensitivity": matched["sensitivity"],
             "specificity": matched["specificity"],
@@ -114,9 +122,8 @@ class Results:
             "ap": picai.average_precision(self.matches),
             "dice": float(np.mean(self.dice)),
             "auroc": metrics.auroc(self.scores, labels),
-            "sensitivity_at_half": metrics.sensitivity(flagged, labels),
-            "specificity_at_half": metrics.specificity(flagged, labels),
-            "lesion_sensitivity_at_half": self.lesion_sensitivity(0),
+            "sensitivity_as_stored": metrics.sensitivity(flagged, labels),
+            "specificity_as_stored": metrics.specificity(flagged, labels),
         }
 
 
@@ -134,10 +141,14 @@ def measure(heads: dict[str, Weights], cohort: RunCohort) -> dict[str, Results]:
         return torch.cat([features.logits, *(features.logits + each.head(features) for each in networks)], 1)
 
     inferer = FieldInferer(first.preparation.field)
-    results = {name: Results(first.provenance.min_volume_mm3) for name in (SWEEP, *heads)}
+    models = {SWEEP: BackboneWithin(first)} | heads
+    results = {
+        name: Results(first.provenance.min_volume_mm3, each.provenance.threshold)
+        for name, each in models.items()
+    }
     for case in tqdm(cohort.items(), desc="Measuring", unit="study"):
         item = NormaliseSequencesd()(LoadStudyd()(case))
-        maps = log_odds(inferer(item["image"][None], predict))[0].numpy()
+        maps = lesion_maps(inferer(item["image"][None], predict), item)
         for result, logits in zip(results.values(), maps, strict=True):
             result.add(item["study"], logits)
     return results
@@ -195,8 +206,8 @@ def main() -> None:
 
     trainings, runs = [], defaultdict(dict)
     for seed in arguments.seeds:
-        train(work, seed, "backbone_a2", "backbone_a2", "train.json")
-        heads = {name: train(work, seed, name, "p2a_refine", config) for name, config in HEADS.items()}
+        train(work, seed, "backbone_a2", "backbone_a2")
+        heads = {name: train(work, seed, name, "p2a_refine", flags) for name, flags in HEADS.items()}
         trainings += [training_row(seed, *each) for each in heads.items()]
         for site, phantoms in cohorts.items():
             runs[site][seed] = measured(work, site, *phantoms, heads)

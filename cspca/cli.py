@@ -14,6 +14,7 @@ COMMANDS = {
     "phantom": "write a synthetic cohort",
     "index": "write a manifest for PI-CAI, Prostate158, nnU-Net raw or DICOM",
     "check": "report every problem in a dataset",
+    "glands": "find each study's gland and zones on its T2W",
     "import-maps": "turn another detector's probability maps into a run folder",
     "stack": "write one 4D NIfTI per study, for MONAI Label",
     "label": "set up and start a MONAI Label server",

@@ -4,6 +4,7 @@ import copy
 import glob
 import json
 import os
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -49,6 +50,8 @@ class Ensemble(Weights):
     def provenance(self) -> Provenance:
         each = [member.provenance for member in self.members]
         extras: dict[str, Any] = {"ensemble": {"size": len(each), "flip": self.flip}}
+        if all("bare_threshold" in one.extras for one in each):
+            extras["bare_threshold"] = _middle([one.extras["bare_threshold"] for one in each])
         if self._stored:
             extras["calibration"] = self._stored["calibration"]
         return replace(
@@ -68,8 +71,7 @@ class Ensemble(Weights):
     @property
     def gaps(self) -> Gaps:
         """A study is prepared once, so one member finds the gland for all."""
-        finders = (member.gaps.gland_finder for member in self.members)
-        return Gaps(self.provenance.modality_dropout > 0, next(filter(None, finders), None))
+        return Gaps(self.provenance.modality_dropout > 0, self.members[0].gaps.gland_finder)
 
     @property
     def record(self) -> TrainingRecord:
@@ -89,7 +91,7 @@ class Ensemble(Weights):
 
     def threshold_or(self, given: float | None) -> float:
         if given is None and self._threshold is None:
-            member = max(self.members, key=lambda each: abs(each.provenance.threshold - _UNCALIBRATED))
+            member = next(each for each in self.members if "calibration" in each.provenance.extras)
             raise InputError(
                 f"the threshold of {member} ({member.provenance.threshold:.6g}) was set for that model "
                 f"alone, and does not hold for {self}. Give --threshold {_UNCALIBRATED}; `cspca calibrate` "
@@ -132,11 +134,15 @@ class Ensemble(Weights):
 
     @property
     def _threshold(self) -> float | None:
-        """Its own calibration's, else the one that all members were trained with, if none is calibrated."""
+        """Its own calibration's, else the mean of its members', if none of them is calibrated."""
         if self._stored:
             return self._stored["calibration"]["threshold"]
         each = [member.provenance for member in self.members]
-        return _common([None if "calibration" in one.extras else one.threshold for one in each])
+        return (
+            None
+            if any("calibration" in one.extras for one in each)
+            else _middle([one.threshold for one in each])
+        )
 
 
 def weights_files(given: Any) -> list[Path]:
@@ -166,6 +172,11 @@ def _refuse_disagreement(first: Weights, other: Weights) -> None:
                 f"{first} and {other} cannot be averaged, as their {name} differs ({ours} and {theirs}). "
                 "Narrow --weights_file to folds or seeds of one model"
             )
+
+
+def _middle(thresholds: Sequence[float]) -> float:
+    """Probabilities are averaged, so thresholds are too."""
+    return statistics.mean(thresholds)
 
 
 def _common(values: Sequence[Any]) -> Any:

@@ -16,10 +16,13 @@ from analysis.run_writer import RunWriter
 from cspca.data.case_info import case_info
 from cspca.data.dataset import load_dataset
 from cspca.data.dicom.series import list_series
+from cspca.data.gaps import Gaps
 from cspca.data.geometry import upright
 from cspca.data.maps import find_maps, read_map
 from cspca.data.masks import voxels_on_scan, warnings_in
 from cspca.data.preparation import Preparation, StudyImages, prepare_images, read_study
+from cspca.data.refused_gland import ImplausibleGlandError
+from cspca.glands.shipped import ShippedFinder
 
 _LOWEST_THRESHOLD = 0.1
 """The prepared grid holds every region above this, so that a report may look below the run's threshold."""
@@ -41,9 +44,11 @@ def import_maps(
     catalogue = lru_cache(maxsize=4)(list_series)  # A study's sequences often share one archive.
     for case in tqdm(cases, desc="Importing", unit="study", disable=None):
         try:
-            images = read_study(case, catalogue)
+            images = read_study(case, catalogue, Gaps(gland_finder=ShippedFinder()))
             found = read_map(maps / case.case_id, paths[case.case_id], images.scans["t2w"], images.gland)
             study = _prepare(replace(images, notes=images.notes + found.notes), found.probability, lowest)
+        except ImplausibleGlandError as error:
+            writer.add_failure(case_info(case, case.label), error.with_picture(out, case.case_id))
         except InputError as error:
             writer.add_failure(case_info(case, case.label), str(error))
         else:

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from cspca.networks.base import PROVENANCE_BYTES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""From 2, `preparation` holds the normalisation and the reach of findings. Version 1 has the paper's."""
+_PAPER_RULES = {"normalisation": "field", "findings_within_mm": None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,11 @@ class Provenance:
     backbone_sha256: str
     extras: dict[str, Any] = field(default_factory=dict)
     """What one feature stores under its own key, such as "shift" or "calibration"."""
+
+    def __post_init__(self) -> None:
+        if self.format_version == 1:
+            object.__setattr__(self, "preparation", _PAPER_RULES | self.preparation)
+            object.__setattr__(self, "format_version", FORMAT_VERSION)
 
     @property
     def title(self) -> str:

@@ -25,6 +25,7 @@ from cspca.data.gaps import Gaps
 from cspca.data.preparation import Preparation
 from cspca.fingerprints import Fingerprints, fingerprint
 from cspca.glands.finder import GlandFinder
+from cspca.glands.shipped import ShippedFinder
 from cspca.networks import DEFAULT_BACKBONE, Network
 from cspca.networks.base import GLAND_FINDER
 from cspca.provenance import Provenance, weights_digest
@@ -93,7 +94,7 @@ class Weights:
     def gaps(self) -> Gaps:
         """What a study may lack for these weights."""
         state = {name.partition(GLAND_FINDER)[2]: each for name, each in self.carried().items()}
-        return Gaps(self.provenance.modality_dropout > 0, GlandFinder(state) if state else None)
+        return Gaps(self.provenance.modality_dropout > 0, GlandFinder(state) if state else ShippedFinder())
 
     @property
     def shift_references(self) -> list[dict[str, Any]]:
@@ -101,6 +102,11 @@ class Weights:
 
     def threshold_or(self, given: float | None) -> float:
         return self.provenance.threshold if given is None else given
+
+    @property
+    def bare_threshold(self) -> float | None:
+        """The backbone's own, if a head has one of its own too. Otherwise the two share one."""
+        return self.provenance.extras.get("bare_threshold")
 
     def carried(self) -> dict[str, Tensor]:
         """The gland finder's tensors, which are no part of the bundle's network."""
@@ -257,11 +263,11 @@ class BackboneWithin(Weights):
         return self.head.record
 
 
-def architecture(name: str | None, candidates: Sequence[Weights]) -> str:
+def architecture(name: str | None, candidates: Sequence[Weights], default: str = DEFAULT_BACKBONE) -> str:
     """The backbone that was named; else that of the first weights that exist; else the default."""
     if name is not None:
         return name
     for weights in candidates:
         with suppress(InputError):  # Whatever needs these weights will say what is wrong with them.
             return weights.provenance.backbone
-    return DEFAULT_BACKBONE
+    return default

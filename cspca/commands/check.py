@@ -18,6 +18,7 @@ from cspca.data.gaps import Gaps
 from cspca.data.preparation import Preparation
 from cspca.data.repeats import settled
 from cspca.data.thumbnails import STUDIES_PER_SHEET, draw_repeats, draw_sheet
+from cspca.glands.shipped import ShippedFinder
 
 _LABEL_NAMES = {1: "positive", 0: "negative", None: "unknown"}
 
@@ -41,7 +42,12 @@ def run(arguments: argparse.Namespace) -> int:
     # Beside the output, because a cohort may not fit in the system's temporary folder.
     with tempfile.TemporaryDirectory(prefix=".cache-", dir=arguments.out) as scratch:
         results = prepare_cohort(
-            cases, preparation, arguments.cache_dir or scratch, gaps=gaps, log_warnings=False
+            cases,
+            preparation,
+            arguments.cache_dir or scratch,
+            gaps=gaps,
+            log_warnings=False,
+            pictures=arguments.out,
         )
         _draw_sheets(arguments.out, results)
     catalogue = lru_cache(maxsize=4)(list_series)
@@ -63,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _needs(bundle: Path | None) -> tuple[Preparation, Gaps]:
     if bundle is None:
-        return Preparation(), Gaps()
+        return Preparation(), Gaps(gland_finder=ShippedFinder())
     from cspca.weights import Weights  # Imports torch, which takes seconds.
 
     weights = Weights(bundle)

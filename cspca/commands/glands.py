@@ -8,11 +8,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 from analysis.errors import InputError
-from analysis.run_folder import case_folder
 from cspca.data.dataset import load_dataset
 from cspca.data.dicom.series import Catalogue, list_series
 from cspca.data.images import read_volume
 from cspca.data.manifest import Case
+from cspca.data.reading import t2w_source
 from cspca.data.refused_gland import ImplausibleGlandError
 from cspca.glands.shipped import shipped_finder
 
@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     cases, out = load_dataset(arguments.dataset), arguments.out
-    paths = [Path(f"{case_folder(out, case.case_id)}.nii.gz") for case in cases]
+    paths = [out / f"{case.case_id}.nii.gz" for case in cases]
     if taken := [path for path in paths if path.exists()]:
         raise InputError(f"{taken[0]} exists, and may have been corrected by hand; choose another --out")
     catalogue = lru_cache(maxsize=4)(list_series)
@@ -47,13 +47,13 @@ def run(arguments: Namespace) -> int:
 
 def _write_zones(case: Case, path: Path, catalogue: Catalogue) -> str:
     """Returns why the study failed, if it did."""
-    if case.t2w is None:
-        return "no t2w is named"
     try:
-        t2w = read_volume(case.t2w, "t2w", catalogue)
+        if (source := t2w_source(case, catalogue)) is None:
+            return "no t2w is named"
+        t2w = read_volume(source, "t2w", catalogue)
         t2w.grid.write_nifti(path, shipped_finder().zones(t2w), _MARK)
     except ImplausibleGlandError as error:
-        return error.with_picture(path.with_name(path.name.removesuffix(".nii.gz") + "-refused.png"))
+        return error.with_picture(path.parent, case.case_id)
     except InputError as error:
         return str(error)
     return ""

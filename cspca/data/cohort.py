@@ -22,6 +22,7 @@ from cspca.data.manifest import Case
 from cspca.data.masks import warnings_in
 from cspca.data.memo import FileMemo
 from cspca.data.preparation import Preparation, checked_label, prepare_images, read_study
+from cspca.data.refused_gland import ImplausibleGlandError
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +59,14 @@ def prepare_cohort(
     *,
     gaps: Gaps = NO_GAPS,
     log_warnings: bool = True,
+    pictures: Path | None = None,
 ) -> list[PreparedCase]:
-    """One result per case, in order. A bad study is returned as failed; a full disk stops the cohort."""
+    """One result per case, in order. A bad study is returned as failed; a full disk stops the cohort.
+
+    A refused gland is drawn in `pictures`, or else in the cache.
+    """
     memo = FileMemo(Path(cache_dir) / _MEMO_NAME)
-    store = _Cache(Path(cache_dir) / "prepared", preparation, gaps, memo)
+    store = _Cache(Path(cache_dir) / "prepared", preparation, gaps, memo, pictures or Path(cache_dir))
     with ThreadPoolExecutor(workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)) as pool:
         results = pool.map(store.prepare, cases)
         prepared = list(tqdm(results, total=len(cases), desc="Preparing", unit="study"))
@@ -78,7 +83,10 @@ class _Cache:
     One that expires is no longer found by its key, but stays for the runs that point at it.
     """
 
-    def __init__(self, folder: Path, preparation: Preparation, gaps: Gaps, memo: FileMemo) -> None:
+    def __init__(
+        self, folder: Path, preparation: Preparation, gaps: Gaps, memo: FileMemo, pictures: Path
+    ) -> None:
+        self._pictures = pictures
         self._folder = folder
         self._preparation = preparation
         self._gaps = gaps
@@ -98,6 +106,8 @@ class _Cache:
             images = read_study(case, self._catalogue, self._gaps)
             study = prepare_images(images, self._preparation)
             path = self._folder / f"{self._key(case)}-{scan_digest(images.scans['t2w'])}.npz"
+        except ImplausibleGlandError as error:
+            return PreparedCase(case, None, error.with_picture(self._pictures, case.case_id), case.label)
         except (InputError, OSError) as error:
             return PreparedCase(case, None, str(error), case.label)
         except Exception as error:  # Whatever a strange file does to a library, the batch goes on.

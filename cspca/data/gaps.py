@@ -8,7 +8,8 @@ from cspca.data.volume import Volume
 
 
 class FindsGlands(Protocol):
-    digest: str
+    @property
+    def digest(self) -> str: ...
 
     def __call__(self, t2w: Volume) -> Volume: ...
 

@@ -29,12 +29,16 @@ _SURROUNDINGS_VOXELS = np.array([2, 8, 8])
 
 @dataclass(frozen=True)
 class Preparation:
-    """Settings, in array order: slice, row, column."""
+    """How a model wants its studies. Sizes are in array order: slice, row, column."""
 
     spacing_mm: tuple[float, ...] = (3.0, 0.5, 0.5)
     field: tuple[int, ...] = (32, 128, 128)
     margin_mm: float = 3.0
     """Room around the gland. The grid grows beyond `field` where they do not fit."""
+    normalisation: str = "field"
+    """Which voxels scale the network's input: those of the whole "field", or of the "gland"."""
+    findings_within_mm: float | None = None
+    """If set, a region counts only if it comes this near to the gland."""
 
     def __post_init__(self) -> None:
         if np.shape(self.spacing_mm) != (3,) or not all(0 < mm < math.inf for mm in self.spacing_mm):
@@ -43,6 +47,12 @@ class Preparation:
             raise InputError(f"field is {self.field}; it needs three positive whole numbers")
         if not 0 <= self.margin_mm < math.inf:
             raise InputError(f"margin_mm is {self.margin_mm}; it needs to be 0 or more")
+        if self.normalisation not in ("field", "gland"):
+            raise InputError(f"normalisation is {self.normalisation!r}; it needs to be field or gland")
+        if self.findings_within_mm is not None and not 0 <= self.findings_within_mm < math.inf:
+            raise InputError(
+                f"findings_within_mm is {self.findings_within_mm}; it needs to be null, 0 or more"
+            )
         object.__setattr__(self, "spacing_mm", tuple(map(float, self.spacing_mm)))
         object.__setattr__(self, "field", tuple(map(int, self.field)))
         object.__setattr__(self, "margin_mm", float(self.margin_mm))

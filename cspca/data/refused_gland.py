@@ -18,7 +18,7 @@ class ImplausibleGlandError(InputError):
         super().__init__(message)
         self.view, self.candidate = view, candidate
 
-    def with_picture(self, path: Path) -> str:
+    def with_picture(self, folder: Path, case_id: str) -> str:
         """Draw the candidate, and return the message with the picture's place."""
         from matplotlib.figure import Figure  # Slow to import, and rarely needed.
 
@@ -35,6 +35,7 @@ class ImplausibleGlandError(InputError):
             "T2W, from foot to head.  Blue: the refused candidate, if any.", color="white", size=10
         )
         axes.set_axis_off()
+        path = folder / "_refused_glands" / f"{case_id}.png"
         with written_whole(path) as scratch:
             figure.savefig(scratch)
         return f"{self}; see {path}"

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from scipy import special
 from torch import Tensor
@@ -16,21 +15,21 @@ from analysis.prepared import PreparedStudy
 from cspca.evidence.pooling import FeatureMaps, KeepFeatures
 from cspca.evidence.regions import Measured, measure
 from cspca.networks.evidence import REFERENCE_KINDS, EvidenceHead, EvidenceNetwork, split_outputs
-from cspca.workflows.inferer import FieldInferer, log_odds
+from cspca.workflows.inferer import FieldInferer, lesion_maps
+from cspca.workflows.transforms import Item
 
 
 def explain_study(
     network: EvidenceNetwork,
-    study: PreparedStudy,
-    image: Tensor,
+    item: Item,
     inferer: FieldInferer,
     threshold: float,
     min_volume_mm3: float = MIN_VOLUME_MM3,
 ) -> tuple[Tensor, list[dict[str, Any]]]:
-    """The two-channel logits for `image`, a batch of one, and its findings as `findings.json` holds them."""
+    """The two-channel logits for one study, and its findings as `findings.json` holds them."""
     keeper = KeepFeatures(inferer)
-    logits = keeper(image, network)
-    values = np.where(study.inside, log_odds(logits)[0, 0].cpu().numpy(), -np.inf)
+    study, logits = item["study"], keeper(item["image"][None].to(network.provenance.device), network)
+    values = lesion_maps(logits, item)[0]
     regions = detections(values, special.logit(threshold), min_voxels(study.grid.voxel_mm3, min_volume_mm3))
     explain = partial(explain_findings, network.head, study, keeper.features)
     return logits, describe_findings(regions, values, study.grid, explain)

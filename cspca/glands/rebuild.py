@@ -21,13 +21,14 @@ from cspca.simulator.sites import Site
 from cspca.simulator.slab import Slab, draw_slab
 from cspca.workflows.allocator import reuse_freed_memory
 
-STEPS = 8000
+STEPS = 7000
 _SITE = Site(
     field_of_view_mm=(70, 190),
     matrix=(130, 200),
     slice_mm=(2, 5),
     shading=(0.03, 0.35),
     endorectal_share=0.08,
+    endorectal_gain=(1, 6),
 )
 _NO_PELVIS = 0.06
 _CUT_SHORT = 0.2

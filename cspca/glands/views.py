@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import SimpleITK as sitk
-from numpy.typing import ArrayLike
 
 from analysis.grid import Grid
 from cspca.data.geometry import reach, upright
@@ -17,7 +16,7 @@ _STATISTICS_MM = 96
 _LIMIT = 4
 
 
-def respaced(grid: Grid, spacing_mm: Sequence[float], multiple: ArrayLike = 1) -> Grid:
+def respaced(grid: Grid, spacing_mm: Sequence[float], multiple: int | tuple[int, ...] = 1) -> Grid:
     """A grid with the same axes and middle that covers `grid`."""
     extent = np.multiply(grid.shape, grid.voxel_mm)
     shape = multiple * np.ceil(np.round(extent / spacing_mm / multiple, 3)).astype(int)
@@ -44,7 +43,7 @@ def coarse_view(t2w: Volume) -> Volume:
 
 
 def _coarse(
-    t2w: Volume, spacing_mm: Sequence[float], multiple: ArrayLike
+    t2w: Volume, spacing_mm: Sequence[float], multiple: int | tuple[int, ...]
 ) -> tuple[Volume, np.ndarray, np.ndarray]:
     """The resampled scan, its scanned voxels, and those of them that are near its middle."""
     scan = upright(t2w)

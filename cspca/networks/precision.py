@@ -27,7 +27,7 @@ def mixed_precision(device: torch.device, enabled: bool) -> Iterator[None]:
 
 
 class _TwoSlicesInFloat32(TorchFunctionMode):
-    """For an input of exactly two slices, oneDNN's bfloat16 weight gradient reads memory that it never wrote."""
+    """Given exactly two slices, oneDNN's bfloat16 weight gradient depends on uninitialised memory."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

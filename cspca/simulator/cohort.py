@@ -10,9 +10,13 @@ from tqdm import tqdm
 
 from analysis.errors import InputError
 from analysis.files import write_table
-from analysis.prepared import PHANTOM_MARK
+from analysis.prepared import PHANTOM_MARK, SEQUENCES
+from cspca.data import masks
+from cspca.data.preparation import Preparation, StudyImages, prepare_images
+from cspca.data.specks import without_specks
+from cspca.data.volume import Volume
 from cspca.simulator.scanner import Scanner
-from cspca.simulator.sites import SITES
+from cspca.simulator.sites import SITES, Site
 from cspca.simulator.slab import draw_slab
 
 PHANTOM_VERSION = 2
@@ -20,6 +24,7 @@ PHANTOM_VERSION = 2
 MAX_STUDIES = 100_000
 CANCERS_IN_TEN = (1, 3, 6, 8)
 """A fixed pattern, so that even a tiny cohort has both classes."""
+_COARSE = Preparation(spacing_mm=(4, 2.2, 2.2), field=(16, 32, 32))
 
 
 def write_phantoms(folder: Path, n: int, seed: int = 0, site: str = "a") -> Path:
@@ -38,27 +43,39 @@ def write_phantoms(folder: Path, n: int, seed: int = 0, site: str = "a") -> Path
 
 def _write_study(folder: Path, seed: int, site: str, index: int) -> dict[str, str | int]:
     rng = np.random.default_rng([seed, list(SITES).index(site), index])
-    has_cancer = index % 10 in CANCERS_IN_TEN
-    slab = draw_slab(rng, SITES[site], has_cancer)
-    while has_cancer and not slab.grades.any():  # A tiny one can fall between the slices.
-        slab = draw_slab(rng, SITES[site], has_cancer)
-    scanner = Scanner(rng, SITES[site], slab)
-    lesion, (hbv, adc) = scanner.on_t2w(slab.grades), scanner.diffusion()
-    volumes = {
-        "t2w": (scanner.t2w_grid, scanner.t2w()),
-        "hbv": (scanner.diffusion_grid, hbv),
-        "adc": (scanner.diffusion_grid, adc),
-        "lesion": (scanner.t2w_grid, lesion),
-        "gland": (scanner.t2w_grid, scanner.on_t2w(slab.zones)),
-    }
-
+    while (volumes := _scanned(rng, SITES[site], has_cancer=index % 10 in CANCERS_IN_TEN)) is None:
+        pass
     case_id = f"phantom-{site}{seed}-{index:04d}"
-    for name, (grid, array) in volumes.items():
-        grid.write_nifti(folder / case_id / f"{name}.nii.gz", array, PHANTOM_MARK)
+    for name, volume in volumes.items():
+        volume.grid.write_nifti(folder / case_id / f"{name}.nii.gz", volume.array, PHANTOM_MARK)
+    grade = int(volumes["lesion"].array.max())
     return {
         "case_id": case_id,
         **{name: f"{case_id}/{name}.nii.gz" for name in volumes},
-        "label": int(lesion.any()),
-        "grade": int(lesion.max()),
+        "label": int(grade > 0),
+        "grade": grade,
         "site": site,
     }
+
+
+def _scanned(rng: np.random.Generator, site: Site, has_cancer: bool) -> dict[str, Volume] | None:
+    """`None` for the few studies that a site would scan again, since preparation finds fault with them."""
+    slab = draw_slab(rng, site, has_cancer)
+    scanner = Scanner(rng, site, slab)
+    hbv, adc = scanner.diffusion()
+    arrays = {"t2w": scanner.t2w(), "hbv": hbv, "adc": adc}
+    arrays |= {"lesion": scanner.on_t2w(slab.grades), "gland": scanner.on_t2w(slab.zones)}
+    volumes = {
+        name: Volume(array, scanner.diffusion_grid if name in ("hbv", "adc") else scanner.t2w_grid, name)
+        for name, array in arrays.items()
+    }
+    try:
+        if lesion := masks.as_mask(volumes["lesion"]):
+            lesion = without_specks(lesion)
+        scans = {name: volumes[name] for name in SEQUENCES}
+        images = StudyImages(scans, masks.as_gland(volumes["gland"]), lesion, True, ())
+        warnings = masks.warnings_in(prepare_images(images, _COARSE).notes)
+    except InputError:
+        return None
+    is_sound = has_cancer == (lesion is not None) and (not warnings or slab.coil)
+    return volumes if is_sound else None

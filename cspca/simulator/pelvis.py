@@ -1,5 +1,7 @@
 """Everything around the gland: walls, floor, bones and the neighbouring organs."""
 
+from typing import Any
+
 import numpy as np
 
 from cspca.simulator.canvas import HEAD, SHAPE, Shape, Tissue, along, dome
@@ -49,7 +51,7 @@ class Pelvis:
         self._seminal_vesicles()
         return ~self.canvas.mask(self._bladder(), self._rectum())
 
-    def _pair(self, tissue: Tissue, centre: tuple[float, ...], radii: tuple[float, ...], **form) -> None:  # type: ignore[no-untyped-def]
+    def _pair(self, tissue: Tissue, centre: tuple[float, ...], radii: tuple[float, ...], **form: Any) -> None:
         """Two ellipsoids about where a textbook puts them. Marrow gets its dark cortex."""
         place, size = centre + self.draw(-3, 3, 3), radii * self.draw(0.82, 1.2, 3)
         if tissue is self.tissues.marrow:
@@ -100,11 +102,11 @@ class Pelvis:
         rear = self.rectum_back + self.rectum_radius + along((self.apex, 0), (top, draw(2, 15)))
         front = self.front - 12
         middle, half = (rear + front) / 2, (rear - front) / 2
-        present = (thickness > 0) & (HEAD > self.apex - draw(25, 40))
-        form = {"flare": draw(-0.35, 0.05), "power": draw(2, 3)}
+        present = (thickness > 0) & (self.apex - draw(25, 40) < HEAD)
+        form: dict[str, Any] = {"flare": draw(-0.35, 0.05), "power": draw(2, 3)}
         sling = canvas.tube(middle, 0, half + thickness, (inner + thickness) * present, **form)
         canvas.paint(sling, tissues.levator)
-        held = canvas.tube(middle - 4, 0, half + 4, inner * present * (HEAD > self.apex - draw(0, 8)), **form)
+        held = canvas.tube(middle - 4, 0, half + 4, inner * present * (self.apex - draw(0, 8) < HEAD), **form)
         canvas.paint(held, tissues.fat if draw() < 0.6 else tissues.plexus)
 
         bulb = self.apex - draw(20, 30)
@@ -142,8 +144,8 @@ class Pelvis:
     def _plexus(self) -> None:
         """Veins and nerves, which can be as bright as the peripheral zone beside them."""
         canvas, tissues, draw, prostate = self.canvas, self.tissues, self.draw, self.prostate
-        if draw() < 0.6:
-            canvas.paint(prostate.outline(draw(1, 5)), tissues.plexus)
+        if draw() < 0.4:
+            canvas.paint(prostate.outline(draw(2, 6)), tissues.plexus)
         bundle = prostate.radii * (draw(0.4, 0.9), draw(0.1, 0.6), 0.95)
         radii = (prostate.height * draw(0.7, 1.2), draw(8, 24), draw(4, 12))
         canvas.paint(canvas.blob(bundle, radii, lean=(0, 0.25), rough=0.2), tissues.plexus, paired=True)
@@ -161,7 +163,7 @@ class Pelvis:
         canvas, draw, prostate = self.canvas, self.draw, self.prostate
         radii = draw((9, 5, 11), (19, 12, 22))
         centre = (self.base + draw(-9, 6), prostate.depth * draw(0.4, 0.9), radii[2] * draw(0.7, 1))
-        form = {"slant": draw(0, 0.6), "lean": (draw(0, 0.5), draw(0, 0.6)), "rough": 0.13}
+        form: dict[str, Any] = {"slant": draw(0, 0.6), "lean": (draw(0, 0.5), draw(0, 0.6)), "rough": 0.13}
         canvas.paint(canvas.blob(centre, radii + 1, **form), self.tissues.capsule, paired=True)
         canvas.paint(canvas.blob(centre, radii, **form), self.tissues.vesicle, paired=True)
 
@@ -169,21 +171,21 @@ class Pelvis:
         canvas, tissues, draw, prostate = self.canvas, self.tissues, self.draw, self.prostate
         filling = draw()
         radii = (np.array([14, 16, 24]) + filling * np.array([28, 26, 16])) * draw(0.85, 1.15, 3)
-        wall = draw(2.5, 6) + (1 - filling) * draw(0, 6)
+        wall = draw(2.5, 6) + (1.3 - filling) * draw(0, 3) ** 2
         floor = self.base * draw(0.5, 1.1)
         centre = np.array(
             [floor + radii[0], draw(-0.25, 0.5) * prostate.depth - radii[1] * draw(0.65, 1.05), 0]
         )
-        form = {"lean": (draw(-0.1, 0.45), 0), "power": draw(2, 3)}
+        form: dict[str, Any] = {"lean": (draw(-0.1, 0.45), 0), "power": draw(2, 3)}
         canvas.paint(canvas.blob(centre, radii + wall, **form), tissues.bladder_wall)
-        neck = canvas.blob((self.base, -0.45 * prostate.depth, 0), draw((6, 8, 9), (12, 16, 20)), rough=0.1)
+        neck = canvas.blob((self.base, -0.45 * prostate.depth, 0), draw((6, 8, 9), (15, 20, 26)), rough=0.1)
         canvas.paint(neck, tissues.bladder_wall)
         canvas.paint(canvas.blob(centre, radii, rough=draw(0.01, 0.08), **form), tissues.urine)
         if prostate.enlargement > 0.45 and draw() < 0.7:  # The wall is draped over a large gland.
             bladder = canvas.mask(canvas.blob(centre, radii + wall, **form))
             canvas.paint(prostate.outline(wall * draw(0.4, 1)), tissues.bladder_wall, within=bladder)
-            return canvas.blob(centre + (12, 0, 0), radii, **form)
-        return canvas.blob(centre, radii + wall * draw(0.3, 1), **form)
+            return canvas.blob(np.add(centre, (12, 0, 0)), radii, **form)
+        return canvas.blob(centre, radii + wall * draw(0.4, 1), **form)
 
     def _rectum(self) -> Shape:
         canvas, tissues, draw = self.canvas, self.tissues, self.draw
@@ -197,7 +199,7 @@ class Pelvis:
             canvas.tube(self.rectum_back, left, depth - wall, width - wall, rough=0.1), tissues.mucosa
         )
         wall += draw(0, 3)
-        above_canal = HEAD > self.apex - draw(-8, 8)
+        above_canal = self.apex - draw(-8, 8) < HEAD
         lumen = canvas.tube(self.rectum_back, left, (depth - wall) * above_canal, width - wall, rough=0.1)
         canvas.paint(lumen, AIR if self.coil else tissues.bowel_content())
         return outer

@@ -7,7 +7,7 @@ from cspca.simulator.tissues import CORTEX, Tissues
 
 _MEDIAN_ML = 50
 _ML = (15, 210)
-_BOX_FILL = 0.58
+_BOX_FILL = 0.65
 
 
 class Prostate:
@@ -25,7 +25,7 @@ class Prostate:
         self.height, self.depth, self.width = self.radii
         self._taper = rng.uniform(-0.05, 0.3), rng.uniform(-0.12, 0.16)
         self._blunt, self._square = rng.uniform(1.9, 2.8), rng.uniform(2, 3)
-        self._flare = rng.uniform(-0.05, 0.3) * (1 - 0.5 * self.enlargement)
+        self._flare = rng.uniform(-0.05, 0.42) * (1 - 0.5 * self.enlargement)
         self._lean = rng.uniform(0.05, 0.5), rng.uniform(0.05, 0.55)
         self.apex_back = self._lean[0] * self.depth
         """The apex lies behind the middle, and the base before it."""
@@ -52,7 +52,8 @@ class Prostate:
         protruding = [lobe for lobe in lobes[1:] if self.enlargement > 0.45]
         gland = canvas.mask(self.outline()) & room | canvas.mask(*protruding)
         inner = gland & canvas.mask(*lobes)
-        canvas.paint(self.outline(rng.uniform(0.3, 1.6)), tissues.capsule, within=room)
+        capsule = self.outline(rng.uniform(0.5, 1.6))
+        canvas.paint(capsule, tissues.capsule, within=room)
         whole = canvas.blob((0, 0, 0), 1.55 * self.radii, power=4)
         canvas.paint(whole, tissues.peripheral, within=gland)
         if rng.random() < 0.8:
@@ -62,8 +63,10 @@ class Prostate:
         self._nodules(inner)
         inner |= self._central_zone(gland) | self._front_stroma(gland)
         self._urethra(gland)
+        # Readers draw their outlines around the capsule.
+        gland |= canvas.mask(capsule) & room
         canvas.zones[gland] = PERIPHERAL_ZONE
-        canvas.zones[inner] = INNER_GLAND
+        canvas.zones[gland & (inner | canvas.mask(*self._inner_gland(1.5)))] = INNER_GLAND
 
     def _inner_gland(self, grown_mm: float = 0) -> list[Shape]:
         """The transition zone, then the lobes with which it may rise into the bladder."""
@@ -76,7 +79,7 @@ class Prostate:
             for side in (-1, 1) if rng.random() < 0.5 else (rng.normal(0, 0.3),):
                 size = radii * rng.uniform(0.45, 0.65, 3)
                 rise = radii[0] - size[0] + self.enlargement * rng.uniform(-3, 7)
-                self._lobes.append((centre + (rise, 0, side * 0.35 * radii[2]), size))
+                self._lobes.append((np.add(centre, (rise, 0, side * 0.35 * radii[2])), size))
         return [self.canvas.blob(centre, radii + grown_mm, power=2.3) for centre, radii in self._lobes]
 
     def _nodules(self, inner: np.ndarray) -> None:
@@ -120,6 +123,9 @@ class Prostate:
         near = np.abs(HEAD) < self.height + 4
         wall = near * rng.uniform(2, 6) * (1 + np.clip(np.abs(HEAD / self.height) - 0.5, 0, 1))
         canvas.paint(canvas.tube(back - 1, 0, wall, wall, rough=0.15), tissues.capsule, within=gland)
+        sphincter = rng.uniform(4, 7.5) * (rng.uniform(0, 10) - self.height > HEAD) * near
+        for share, tissue in ((1, tissues.stroma), (rng.uniform(0.3, 0.7), tissues.transition)):
+            canvas.paint(canvas.tube(back, 0, share * sphincter, share * sphincter), tissue, within=gland)
         # One man in twenty has had the gland cored out from the bladder's side.
         resected = (rng.random() < 0.05) * rng.uniform(4, 9) * np.clip(HEAD / self.height + 0.3, 0, 1)
         lumen = near * (rng.uniform(0.8, 2.2) + resected)

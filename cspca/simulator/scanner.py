@@ -21,7 +21,9 @@ class Scanner:
         self.rng, self.site, self.slab = rng, site, slab
         self.sensitivity = np.exp(rng.uniform(*site.shading) * self._field(70))
         if slab.coil:
-            self.sensitivity *= (1 + rng.uniform(1, 6) / (1 + (slab.rectum_mm / 28) ** 3)) / 2
+            self.sensitivity *= (
+                1 + rng.uniform(*site.endorectal_gain) / (1 + (slab.rectum_mm / 28) ** 3)
+            ) / 2
         self.t2w_grid = self._grid(slab.grid.size[0] / rng.uniform(*site.matrix))
         self.diffusion_grid = self._grid(rng.uniform(*site.diffusion_mm))
 

@@ -16,6 +16,7 @@ class Site:
     shading: Range = (0.03, 0.25)
     """The spread of the log of the coils' sensitivity."""
     endorectal_share: float = 0.05
+    endorectal_gain: Range = (0.5, 1.5)
     diffusion_mm: Range = (1.3, 2.6)
     b_value: Range = (800, 2000)
     computed_share: float = 0.5
@@ -25,9 +26,9 @@ class Site:
     adc_factor: Range = (0.85, 1.12)
     """ADC depends on the b-values fitted and on the gradients."""
     unsuppressed_fat: Range = (0.005, 0.08)
-    distortion_mm: Range = (0, 4)
+    distortion_mm: Range = (0, 3)
     """Beside gas in the rectum."""
-    movement_mm: Range = (0, 2.5)
+    movement_mm: Range = (0, 2)
 
 
 SITES = {
@@ -37,11 +38,12 @@ SITES = {
         slice_mm=(4.5, 5),
         shading=(0.25, 0.4),
         endorectal_share=0.6,
+        endorectal_gain=(2, 6),
         diffusion_mm=(2.6, 3),
         b_value=(2000, 2400),
         adc_factor=(0.75, 0.85),
         unsuppressed_fat=(0.08, 0.2),
-        movement_mm=(2.5, 3.5),
+        movement_mm=(2, 2.6),
     ),
 }
 """Site a spans common practice. Each setting that b or c states lies outside a's range."""

@@ -138,6 +138,10 @@ class _Maker:
         bundle = REFINEMENT if head in RECIPE_CONFIGS else EVIDENCE
         chosen = {"backbone": base.backbone, "fold": base.fold, "seed": base.seed}
         chosen |= {"variant": head} if bundle == EVIDENCE else {}
+        if head == "paper" and "objective" in json.loads(
+            self.files(self.bundles / bundle)["configs/train.json"]
+        ):
+            chosen["objective"] = "voxel"
         return replace(
             base,
             name=base.name.replace("/backbone/", f"/{head}/"),
@@ -171,7 +175,9 @@ class _Maker:
         files, config = self.files(self.bundles / bundle), f"configs/{name}"
         if config not in files:
             raise InputError(f"{self.bundles / bundle / config}: no such file. `cspca init DIR` writes it")
-        settings = dict(self.plan.networks.get(chosen.get("backbone", ""), {}))
+        # A study repeats the paper's, unless its plan says otherwise.
+        settings: dict[str, Any] = {"recipe": "paper"} if name.startswith("train") else {}
+        settings |= self.plan.networks.get(chosen.get("backbone", ""), {})
         for section in ("all", *sections):
             if overrides := self.plan.settings.get(section):
                 settings |= _checked(overrides, json.loads(files[config]), f"{bundle}/{config}")

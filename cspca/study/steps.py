@@ -17,6 +17,7 @@ from analysis.report.study import digest_run
 from cspca.data.cohort import prepare_cohort
 from cspca.data.dataset import load_dataset
 from cspca.data.gaps import Gaps
+from cspca.glands.shipped import ShippedFinder
 from cspca.simulator.cohort import write_phantoms
 from cspca.study.errors import root_cause
 from cspca.study.jobs import Job
@@ -58,9 +59,10 @@ def _prepare(job: Job, configs: list[str], cache: Path) -> Result:
         with FileLock(dataset / ".lock"):
             if not drawn[0].exists():
                 write_phantoms(dataset, *job.data.phantoms)
-    # A study without a gland mask waits for its evaluations: each backbone carries its own gland finder.
-    cases = [case for case in load_dataset(dataset) if case.gland]
-    studies = prepare_cohort(cases, preparation, cache, torch.get_num_threads(), gaps=Gaps(diffusion=True))
+    cases = load_dataset(dataset)
+    studies = prepare_cohort(
+        cases, preparation, cache, torch.get_num_threads(), gaps=Gaps(True, ShippedFinder())
+    )
     failures = {study.case.case_id: study.reason for study in studies if study.path is None}
     return Result(drawn + [study.path for study in studies if study.path], _a_few(failures, job.data.studies))
 

@@ -10,7 +10,8 @@ import torch
 from monai.transforms import Compose
 
 from cspca.data.digests import text_digest
-from cspca.workflows.inferer import FieldInferer, has_fast_bfloat16
+from cspca.networks.precision import has_fast_bfloat16
+from cspca.workflows.inferer import FieldInferer
 from cspca.workflows.launch import running_config, running_workflow
 from cspca.workflows.transforms import RandModalityDropoutd, Scenariod
 from cspca.workflows.typed_paths import PATH_SETTING

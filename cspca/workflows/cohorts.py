@@ -17,6 +17,7 @@ from cspca.data.gaps import Gaps
 from cspca.data.manifest import Case
 from cspca.data.preparation import Preparation
 from cspca.data.splits import FOLDS, assign_splits, held_out_patients, states_folds
+from cspca.glands.shipped import ShippedFinder
 from cspca.training_record import among, cohort_digest
 from cspca.weights import Weights
 from cspca.workflows import ranks
@@ -59,7 +60,7 @@ class TrainingCohort:
         record = backbone and backbone.record
         if backbone and record and record.cohort == self.digest and self.fold != backbone.provenance.fold:
             raise self._untestable(backbone)
-        gaps = backbone.gaps if backbone else Gaps(diffusion=modality_dropout > 0)
+        gaps = backbone.gaps if backbone else Gaps(modality_dropout > 0, ShippedFinder())
         self.studies = ranks.once(prepare_cohort)(cases, preparation, cache_dir, gaps=gaps)
         if backbone:
             _refuse_demo_weights(backbone, self.studies, allow_demo_weights)
@@ -91,9 +92,13 @@ class TrainingCohort:
                 "lesion mask, and two patients of one class, so that an unseen one can be used for tuning"
             )
 
-    def items(self, split: str, cancer_repeats: int = 1) -> list[dict[str, PreparedCase]]:
+    def items(self, split: str, cancer_repeats: int = 1) -> list[dict[str, Any]]:
         studies = {"train": self.train, "tune": self.tune}[split]
-        return [{"prepared": study} for study in studies for _ in range(cancer_repeats if study.label else 1)]
+        return [
+            {"prepared": study, "preparation": self.preparation}
+            for study in studies
+            for _ in range(cancer_repeats if study.label else 1)
+        ]
 
     def table(self) -> pd.DataFrame:
         rows = [
@@ -191,7 +196,7 @@ class RunCohort:
     ) -> None:
         if dataset_dir is None and not weights.provenance.demo:
             raise InputError("name the studies with --dataset_dir; only demo weights default to the phantoms")
-        self.prepared_dir = cache_dir / "prepared"
+        self.prepared_dir, self.preparation = cache_dir / "prepared", weights.preparation
         dataset = dataset_or_demo(dataset_dir, cache_dir)
         cases = load_dataset(dataset)
         digest = cohort_digest(cases)
@@ -245,8 +250,12 @@ class RunCohort:
             seen |= dict.fromkeys(among(self.studies, record.calibrated), CALIBRATED)
         return seen | weights.seen(self.studies)
 
-    def items(self) -> list[dict[str, PreparedCase]]:
-        return [{"prepared": study} for study in self.studies if study.path is not None]
+    def items(self) -> list[dict[str, Any]]:
+        return [
+            {"prepared": study, "preparation": self.preparation}
+            for study in self.studies
+            if study.path is not None
+        ]
 
 
 def raise_if_failed(failed: int, table: Path) -> None:

@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from analysis.errors import InputError
 from analysis.masks import dice
 from cspca.data import masks
 from cspca.data.cohort import PreparedCase
+from cspca.data.dicom.series import list_series
 from cspca.data.geometry import resampled
-from cspca.data.images import read_volume
+from cspca.data.reading import read_volumes
 from cspca.data.volume import Volume
 from cspca.glands.finder import GlandFinder
 from cspca.glands.shipped import shipped_finder
@@ -68,7 +70,7 @@ def train_gland_finder(
         [[gland_dice(each, *scan) for each in (shipped, adapted)] for scan in scans], axis=0
     )
     logger.info(
-        "Gland Dice on the tune set: %.3f with the shipped finder, %.3f once adapted. The better one is kept.",
+        "Gland Dice on the tune set: %.3f as shipped, %.3f once adapted. The better finder is kept.",
         *(before, after),
     )
     return adapted if after > before else shipped
@@ -84,8 +86,8 @@ def gland_dice(finder: GlandFinder, t2w: Volume, gland: Volume) -> float:
 
 
 def _scan_and_gland(study: PreparedCase) -> tuple[Volume, Volume]:
-    sources = study.case.sources
-    return read_volume(sources["t2w"], "t2w"), masks.as_gland(read_volume(sources["gland"], "gland"))
+    volumes, _ = read_volumes(replace(study.case, hbv=None, adc=None), list_series)
+    return volumes["t2w"], masks.as_gland(volumes["gland"])
 
 
 def _example(study: PreparedCase) -> Example:

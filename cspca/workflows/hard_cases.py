@@ -10,9 +10,8 @@ from tqdm import tqdm
 
 from analysis.decision import has_false_positive, min_voxels
 from cspca.networks import RefinedNetwork
-from cspca.workflows.inferer import log_odds
+from cspca.workflows.inferer import lesion_maps
 from cspca.workflows.settings import number_between
-from cspca.workflows.transforms import PADDING
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +37,9 @@ def find_hard_cases(
             continue
         item = dataset[index]
         logits = inferer(item["image"][None].to(network.provenance.device), network.bare_logits)
-        values = log_odds(logits)[0, 0].cpu().masked_fill(item["label"][0] == PADDING, -torch.inf)
+        values = lesion_maps(logits, item)[0]
         min_size = min_voxels(item["study"].grid.voxel_mm3, min_volume_mm3)
-        if has_false_positive(values.numpy(), item["label"][0].numpy() > 0, threshold, min_size):
+        if has_false_positive(values, item["label"][0].numpy() > 0, threshold, min_size):
             hard.append(index)
     kind = "views have a cancer or" if with_cancers else "studies have"
     logger.info("%d of %d training %s a false positive above %g.", len(hard), len(dataset), kind, above)

@@ -1,13 +1,15 @@
 """Running a network on the field that it was trained on, as precisely and quickly as the hardware allows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from monai.data.utils import dense_patch_slices
 from monai.inferers import Inferer, sliding_window_inference
 from torch import Tensor
 
+from analysis.decision import anchored
 from analysis.errors import InputError
 from cspca.networks.precision import has_fast_bfloat16, mixed_precision
 
@@ -60,3 +62,12 @@ class FieldInferer(Inferer):
 def log_odds(logits: Tensor) -> Tensor:
     """Lesion minus background, for each pair of channels: the model's, then the bare backbone's if given."""
     return logits[:, 1::2] - logits[:, 0::2]
+
+
+def lesion_maps(logits: Tensor, item: Mapping[Any, Any]) -> np.ndarray:
+    """The log-odds on which one study is decided: none in padding, and no region far from the gland."""
+    study, within_mm = item["study"], item["preparation"].findings_within_mm
+    maps = np.where(study.inside, log_odds(logits)[0].cpu().numpy(), -np.inf)
+    if within_mm is None or np.isnan(maps).any():  # NaN stays, for the writer to fail the study.
+        return maps
+    return np.stack([anchored(each, study.gland_distance_mm <= within_mm) for each in maps])

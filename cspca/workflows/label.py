@@ -25,7 +25,7 @@ from cspca.data.sources import Source, image_stem
 from cspca.data.stacks import stacked_sequences
 from cspca.ensemble import Ensemble
 from cspca.weights import Weights
-from cspca.workflows.inferer import log_odds
+from cspca.workflows.inferer import lesion_maps
 from cspca.workflows.settings import flag
 from cspca.workflows.transforms import Item
 
@@ -79,7 +79,7 @@ class PrepareStackd(Transform):
         study = prepare_study(case, self.preparation, gaps=gaps)
         allowed = flag("allow_demo_weights", item.get("allow_demo_weights", self.allow_demo_weights))
         self.weights.refuse_real_scans([] if study.phantom else [item["image"]], allowed)
-        return {**item, "study": study}
+        return {**item, "study": study, "preparation": self.preparation}
 
 
 class Replyd(Transform):
@@ -94,8 +94,7 @@ class Replyd(Transform):
     def __call__(self, item: Item) -> Item:
         study: PreparedStudy = item["study"]
         provenance = self.weights.provenance
-        logits = log_odds(torch.as_tensor(item["pred"])[None])[0, 0].cpu().numpy()
-        logits = np.where(study.inside, logits, -np.inf)
+        logits = lesion_maps(torch.as_tensor(item["pred"])[None], item)[0]
         min_size = min_voxels(study.grid.voxel_mm3, provenance.min_volume_mm3)
         regions = detections(logits, special.logit(provenance.threshold), min_size)
         mask = detection_map(regions, logits, study.grid, study.scan_grid) > 0

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from monai.losses import DiceLoss, FocalLoss
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from analysis.decision import min_voxels
+from analysis.errors import InputError
 from analysis.regions import lesions
 from cspca.workflows.inferer import log_odds
 from cspca.workflows.transforms import PADDING
@@ -27,16 +29,29 @@ def _residual_penalty(logits: Tensor, label: Tensor) -> Tensor:
 
 
 class BackboneLoss(nn.Module):
-    """Soft Dice over the whole batch, plus focal loss."""
+    """Soft Dice over the whole batch, plus `voxel_weight` times the focal loss.
 
-    def __init__(self, gamma: float, lesion_weight: float) -> None:
+    Given a list of logits from fine to coarse, each counts half as much as the one before.
+    """
+
+    def __init__(self, gamma: float, lesion_weight: float, voxel_weight: float = 1) -> None:
         super().__init__()
         self.dice = DiceLoss(sigmoid=True)
         self.focal = FocalLoss(gamma=gamma, alpha=lesion_weight)
+        self.voxel_weight = voxel_weight
 
-    def forward(self, logits: Tensor, label: Tensor) -> Tensor:
+    def forward(self, logits: Tensor | list[Tensor], label: Tensor) -> Tensor:
+        finest, *coarser = [logits] if isinstance(logits, Tensor) else logits
+        loss = self._of_level(finest, label)
+        for level, each in enumerate(coarser, start=1):
+            loss = (
+                loss + self._of_level(each, F.adaptive_max_pool3d(label.float(), each.shape[2:])) / 2**level
+            )
+        return loss
+
+    def _of_level(self, logits: Tensor, label: Tensor) -> Tensor:
         voxels = _scanned_voxels(logits, label)
-        return self.dice(*voxels) + self.focal(*voxels)
+        return self.dice(*voxels) + self.voxel_weight * self.focal(*voxels)
 
 
 class RefinementLoss(nn.Module):
@@ -103,6 +118,26 @@ class CaseLevelLoss(nn.Module):
     def _hinge(self, excess: Tensor) -> Tensor:
         """max(0, excess), rounded over about `softness` so that cases near the margin count too."""
         return F.softplus(excess, beta=1 / self.softness)
+
+
+def head_loss(
+    objective: str,
+    terms: dict[str, dict[str, float]],
+    spacing_mm: Sequence[float],
+    min_volume_mm3: float,
+    **overrides: float,
+) -> nn.Module:
+    """The loss of the "voxel" or the "case_level" objective, with its `terms` under the `overrides`."""
+    losses = {"voxel": RefinementLoss, "case_level": partial(CaseLevelLoss, spacing_mm, min_volume_mm3)}
+    if objective not in losses:
+        raise InputError(f"--objective must be one of {', '.join(losses)}, not {objective!r}")
+    settings = terms[objective] | overrides
+    if unknown := overrides.keys() - terms[objective].keys() - {"residual_weight"}:
+        raise InputError(
+            f"--loss#{min(unknown)} is no term of the {objective} objective, which has "
+            f"{', '.join(terms[objective])}. Choose another with --objective or --recipe"
+        )
+    return losses[objective](**settings)  # type: ignore[operator]
 
 
 def _mean_of_highest(values: Tensor, count: int) -> Tensor:

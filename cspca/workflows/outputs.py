@@ -62,6 +62,7 @@ class RunFolder:
         self.without_dicom: list[str] = []
         self.statistics: list[dict[str, float]] = []
         self.threshold = run_threshold(weights, threshold)
+        self.bare_threshold = weights.bare_threshold if threshold is None else None
 
     def start(self) -> None:
         provenance = self.weights.provenance
@@ -73,6 +74,7 @@ class RunFolder:
             self.output_dir,
             self.cohort.prepared_dir,
             threshold=self.threshold,
+            bare_threshold=self.bare_threshold,
             min_volume_mm3=provenance.min_volume_mm3,
             demo_weights=provenance.demo,
             description={

@@ -145,7 +145,7 @@ class BestDetection(Selection):
 
 
 class MostSpecific(Selection):
-    """The paper's rule for a head. Epoch 0 is the untrained head, which is the backbone itself, or `start_from`."""
+    """The paper's rule. Epoch 0 is the untrained head, which is the backbone itself, or `start_from`."""
 
     def __init__(
         self, evaluator: SupervisedEvaluator, sensitivity_loss: float, start_from: object = None

@@ -14,9 +14,9 @@ from cspca.networks import Backbone
 def choose_recipe(
     recipes: dict[str, dict[str, Any]], name: str | None, dataset_dir: Any, **overrides: Any
 ) -> SimpleNamespace:
-    """The named recipe, or "paper" with a dataset and "demo" without, under the non-null overrides."""
+    """The named recipe, or the first with a dataset and "demo" without, under the non-null overrides."""
     if name is None:
-        name = "demo" if dataset_dir is None else "paper"
+        name = "demo" if dataset_dir is None else next(iter(recipes))
     if name not in recipes:
         raise InputError(f"--recipe must be one of {', '.join(recipes)}, not {name!r}")
     chosen = recipes[name] | {key: value for key, value in overrides.items() if value is not None}

@@ -1,11 +1,11 @@
 """What a training run starts from: nothing, a frozen backbone, or the bundle's own weights."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from cspca.data.preparation import Preparation
 from cspca.networks import Network, RefinedNetwork
-from cspca.weights import Weights
+from cspca.weights import Weights, architecture
+from cspca.workflows import as_run
 from cspca.workflows.feature_cache import FeatureCache
 from cspca.workflows.settings import flag
 
@@ -14,11 +14,38 @@ def weights_to_fine_tune(weights: Weights, fine_tune: Any) -> Weights | None:
     return weights if flag("fine_tune", fine_tune) and weights.provenance else None
 
 
-def preparation(
-    start_from: Weights | None, spacing_mm: Sequence[float], field: Sequence[int], margin_mm: float
-) -> Preparation:
+def recipe_to_use(recipe: str | None, dataset_dir: Any, start_from: Weights | None) -> str | None:
+    """The one named. Otherwise a trained network keeps the input and the pace that it knows."""
+    if recipe is not None or dataset_dir is None:
+        return recipe
+    if as_run.starts_from_a_file():
+        return "paper"
+    return "paper" if start_from and start_from.provenance.training["settings"]["recipe"] == "paper" else None
+
+
+def backbone_to_train(
+    name: str | None, weights: Weights, recipes: dict[str, Any], default: str, is_new_model: bool
+) -> str:
+    """The one named, else that of the bundle's weights, unless that was only another recipe's choice."""
+    stored = architecture(None, [weights], default)
+    gives_way = is_new_model and any(stored == each["backbone"] for each in recipes.values())
+    return name or (default if gives_way else stored)
+
+
+def backbone_under_head(
+    name: str | None, weights: Weights, backbone: Weights, default: str, is_new_model: bool
+) -> str:
+    return architecture(name, [backbone, weights] if is_new_model else [weights, backbone], default)
+
+
+def is_new_model(dataset_dir: Any, recipe: str | None, fine_tune: Any) -> bool:
+    """With no settings, a config may be serving `monai.bundle.load`, which needs the stored network."""
+    return (dataset_dir is not None or recipe is not None) and not flag("fine_tune", fine_tune)
+
+
+def preparation(start_from: Weights | None, **settings: Any) -> Preparation:
     """Trained weights keep the field that they know."""
-    return start_from.preparation if start_from else Preparation(tuple(spacing_mm), tuple(field), margin_mm)
+    return start_from.preparation if start_from else Preparation(**settings)
 
 
 def load(network: Network, start_from: Weights | None) -> Network:

@@ -37,7 +37,7 @@ _LOG_FILES = ("metrics.csv", "splits.csv", "training.json")
 class Training:
     """`bundle` and `architecture` name what is trained. A head also gives its `backbone`'s weights.
 
-    `start_from` is the weights being fine-tuned, if any.
+    `start_from` is the weights being fine-tuned, if any. A null `threshold` is set on the tune set.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Training:
         selection: Selection,
         settings: SimpleNamespace,
         seed: int,
-        threshold: float,
+        threshold: float | None,
         min_volume_mm3: float,
         modality_dropout: float,
         backbone: Weights | None = None,
@@ -105,6 +105,7 @@ class Training:
         self.checkpoint.unlink(missing_ok=True)
         release(self.lock)
         logger.info("%s%s", "On phantoms: " if self.cohort.phantom else "", verdict)
+        logger.info("It flags a study above a probability of %.3g.", provenance.threshold)
         logger.info("Wrote %s. The logs are in %s.", self.destination.path, self.output_dir)
         raise_if_failed(
             sum(each.path is None for each in self.cohort.studies), self.output_dir / "splits.csv"
@@ -114,9 +115,9 @@ class Training:
         recipe, device = self.settings.recipe, torch.device(self.selection.evaluator.state.device or "cpu")
         epochs = as_run.planned_epochs(self.settings.epochs)
         logger.info("Training with --recipe %s --epochs %d on %s.", recipe, epochs, device)
-        if recipe == "paper" and device.type == "cpu" and self.base is None:
+        if recipe != "demo" and device.type == "cpu" and self.base is None:
             logger.warning(
-                "This recipe is meant for a GPU, and can take weeks on a CPU; the bar will show the time "
+                "This recipe is meant for a GPU, and can take days on a CPU; the bar will show the time "
                 "left. For a quick trial on a coarse grid, add --recipe demo to each training command."
             )
 
@@ -155,12 +156,13 @@ class Training:
         scans = Fingerprints.of(self.cohort.train, self.cohort.tune)
         scans = scans | self.base.fingerprints if self.base else scans
         scans = replace(scans, complete=False) if as_run.starts_from_a_file() else scans
+        own_thresholds = {"bare_threshold": base.threshold} if base and self.threshold is None else {}
         return Provenance(
             bundle=self.bundle,
             backbone=self.architecture,
             channels=list(SEQUENCES),
             preparation=asdict(self.cohort.preparation),
-            threshold=self.threshold,
+            threshold=self.selection.threshold if self.threshold is None else self.threshold,
             min_volume_mm3=self.min_volume_mm3,
             demo=self.demo,
             modality_dropout=dropout,
@@ -178,7 +180,7 @@ class Training:
             versions={name: version(name) for name in ("cspca", "monai", "torch")},
             sha256=sha256,
             backbone_sha256=base.sha256 if base else sha256,
-            extras={"shift": self._shift_reference(), "scans": scans.stored()},
+            extras={"shift": self._shift_reference(), "scans": scans.stored(), **own_thresholds},
         )
 
     def _shift_reference(self) -> dict[str, Any]:

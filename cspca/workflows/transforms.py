@@ -10,9 +10,9 @@ from monai.transforms import Randomizable, Transform
 from analysis.errors import InputError
 from analysis.prepared import SEQUENCES, PreparedStudy
 from cspca.workflows.inferer import field_slices
+from cspca.workflows.normalisation import normalised
 
 Item = Mapping[Hashable, Any]
-ADC_CEILING = 3000
 SCENARIOS = ("ideal", *(f"{fault}_{name}" for fault in ("missing", "artifact") for name in SEQUENCES))
 PADDING = -1
 """The label of voxels outside the scan, which no loss sees."""
@@ -29,20 +29,13 @@ class LoadStudyd(Transform):
 
 
 class NormaliseSequencesd(Transform):
-    """Make `image`: T2W and HBV z-scored over the scanned voxels, ADC scaled to 0-1, padding and gaps 0."""
+    """Make `image` by the rule of `item["preparation"]`, which is that of the weights."""
 
     def __call__(self, item: Item) -> Item:
-        study: PreparedStudy = item["study"]
-        image = np.zeros((len(SEQUENCES), *study.inside.shape), dtype=np.float32)
-        for channel, name in zip(image, SEQUENCES, strict=True):
-            if name not in study.signal:
-                continue
-            signal = study.signal[name][study.inside]
-            if name == "adc":
-                channel[study.inside] = signal.clip(0, ADC_CEILING) / ADC_CEILING
-            else:
-                channel[study.inside] = (signal - signal.mean()) / (signal.std() or 1)
-        return {**item, "image": torch.from_numpy(image)}
+        return {
+            **item,
+            "image": torch.from_numpy(normalised(item["study"], item["preparation"].normalisation)),
+        }
 
 
 class RandFieldd(Randomizable, Transform):
