@@ -131,7 +131,13 @@ def ours(work: Path, recipe: str, seconds: float) -> tuple[Detector, dict[str, A
     @torch.no_grad()
     def detect(_name: str, study: PreparedStudy) -> np.ndarray:
         item = NormaliseSequencesd()({"study": study, "preparation": weights.preparation})
-        return special.expit(lesion_maps(FieldInferer(GRID.field)(item["image"][None], network), item)[0])
+        return special.expit(
+            lesion_maps(
+                FieldInferer(GRID.field)(item["image"][None], network),
+                item["study"],
+                item["preparation"].findings_within_mm,
+            )[0]
+        )
 
     return detect, json.loads((root / "training.json").read_text())
 

@@ -148,7 +148,9 @@ def measure(heads: dict[str, Weights], cohort: RunCohort) -> dict[str, Results]:
     }
     for case in tqdm(cohort.items(), desc="Measuring", unit="study"):
         item = NormaliseSequencesd()(LoadStudyd()(case))
-        maps = lesion_maps(inferer(item["image"][None], predict), item)
+        maps = lesion_maps(
+            inferer(item["image"][None], predict), item["study"], item["preparation"].findings_within_mm
+        )
         for result, logits in zip(results.values(), maps, strict=True):
             result.add(item["study"], logits)
     return results

@@ -16,20 +16,21 @@ from cspca.evidence.pooling import FeatureMaps, KeepFeatures
 from cspca.evidence.regions import Measured, measure
 from cspca.networks.evidence import REFERENCE_KINDS, EvidenceHead, EvidenceNetwork, split_outputs
 from cspca.workflows.inferer import FieldInferer, lesion_maps
-from cspca.workflows.transforms import Item
 
 
 def explain_study(
     network: EvidenceNetwork,
-    item: Item,
+    study: PreparedStudy,
+    image: Tensor,
     inferer: FieldInferer,
     threshold: float,
     min_volume_mm3: float = MIN_VOLUME_MM3,
+    findings_within_mm: float | None = None,
 ) -> tuple[Tensor, list[dict[str, Any]]]:
-    """The two-channel logits for one study, and its findings as `findings.json` holds them."""
+    """The two-channel logits for `image`, a batch of one, and its findings as `findings.json` holds them."""
     keeper = KeepFeatures(inferer)
-    study, logits = item["study"], keeper(item["image"][None].to(network.provenance.device), network)
-    values = lesion_maps(logits, item)[0]
+    logits = keeper(image, network)
+    values = lesion_maps(logits, study, findings_within_mm)[0]
     regions = detections(values, special.logit(threshold), min_voxels(study.grid.voxel_mm3, min_volume_mm3))
     explain = partial(explain_findings, network.head, study, keeper.features)
     return logits, describe_findings(regions, values, study.grid, explain)

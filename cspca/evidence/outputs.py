@@ -91,6 +91,6 @@ class ExplainReply:
 
     def __call__(self, item: Item) -> list[dict[str, Any]]:
         self.weights.load_into(self.network)
-        provenance = self.weights.provenance
-        rule = provenance.threshold, provenance.min_volume_mm3
-        return explain_study(self.network, item, self.inferer, *rule)[1]
+        image, provenance = item["image"][None].to(self.network.provenance.device), self.weights.provenance
+        rule = provenance.threshold, provenance.min_volume_mm3, self.weights.preparation.findings_within_mm
+        return explain_study(self.network, item["study"], image, self.inferer, *rule)[1]

@@ -37,7 +37,7 @@ def find_hard_cases(
             continue
         item = dataset[index]
         logits = inferer(item["image"][None].to(network.provenance.device), network.bare_logits)
-        values = lesion_maps(logits, item)[0]
+        values = lesion_maps(logits, item["study"], item["preparation"].findings_within_mm)[0]
         min_size = min_voxels(item["study"].grid.voxel_mm3, min_volume_mm3)
         if has_false_positive(values, item["label"][0].numpy() > 0, threshold, min_size):
             hard.append(index)

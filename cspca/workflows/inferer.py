@@ -1,6 +1,6 @@
 """Running a network on the field that it was trained on, as precisely and quickly as the hardware allows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from analysis.decision import anchored
 from analysis.errors import InputError
+from analysis.prepared import PreparedStudy
 from cspca.networks.precision import has_fast_bfloat16, mixed_precision
 
 FIELD_OVERLAP = 0.25
@@ -64,9 +65,8 @@ def log_odds(logits: Tensor) -> Tensor:
     return logits[:, 1::2] - logits[:, 0::2]
 
 
-def lesion_maps(logits: Tensor, item: Mapping[Any, Any]) -> np.ndarray:
+def lesion_maps(logits: Tensor, study: PreparedStudy, within_mm: float | None) -> np.ndarray:
     """The log-odds on which one study is decided: none in padding, and no region far from the gland."""
-    study, within_mm = item["study"], item["preparation"].findings_within_mm
     maps = np.where(study.inside, log_odds(logits)[0].cpu().numpy(), -np.inf)
     if within_mm is None or np.isnan(maps).any():  # NaN stays, for the writer to fail the study.
         return maps

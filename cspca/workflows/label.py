@@ -94,7 +94,9 @@ class Replyd(Transform):
     def __call__(self, item: Item) -> Item:
         study: PreparedStudy = item["study"]
         provenance = self.weights.provenance
-        logits = lesion_maps(torch.as_tensor(item["pred"])[None], item)[0]
+        logits = lesion_maps(
+            torch.as_tensor(item["pred"])[None], study, self.weights.preparation.findings_within_mm
+        )[0]
         min_size = min_voxels(study.grid.voxel_mm3, provenance.min_volume_mm3)
         regions = detections(logits, special.logit(provenance.threshold), min_size)
         mask = detection_map(regions, logits, study.grid, study.scan_grid) > 0

@@ -17,7 +17,7 @@ from cspca.workflows import ranks
 from cspca.workflows.inferer import lesion_maps
 from cspca.workflows.settings import number_between
 
-_EVEN_ODDS = 0.5
+EVEN_ODDS = 0.5
 _MOST_EXTREME_LOG_ODDS = 15
 """Beyond this, a probability in float32 is 0 or 1."""
 
@@ -25,7 +25,9 @@ _MOST_EXTREME_LOG_ODDS = 15
 def study_log_odds(engine: Engine) -> np.ndarray:
     """The maps of the one study that an evaluator has just seen."""
     state: Any = engine.state
-    return lesion_maps(state.output["pred"], state.batch)
+    return lesion_maps(
+        state.output["pred"], state.batch["study"], state.batch["preparation"].findings_within_mm
+    )
 
 
 class ScoreTuneSet:
@@ -51,7 +53,7 @@ class ScoreTuneSet:
         scores = [critical_threshold(each, min_size) for each in maps]
         row = {"label": engine.state.batch["prepared"].label, "dice": np.nan}
         if study.lesion is not None and study.lesion.any():
-            found, truth = maps[0] > special.logit(self.threshold or _EVEN_ODDS), study.lesion > 0
+            found, truth = maps[0] > special.logit(self.threshold or EVEN_ODDS), study.lesion > 0
             row["dice"] = float(dice((found & truth).sum(), found.sum(), truth.sum()))
         self.rows.append(row | dict(zip(("score", "bare_score"), scores, strict=False)))
 
@@ -59,20 +61,20 @@ class ScoreTuneSet:
         table = pd.DataFrame(ranks.gather_shares(self.rows))
         cancer = table["label"] == 1
         threshold = self.threshold or self._own_threshold(table["score"], cancer)
-        flagged = table["score"] > special.logit(threshold)
+        flagged = table["score"] > special.logit(threshold or EVEN_ODDS)
         found = {  # NaN where the tune set lacks the class.
             "dice": float(table["dice"].mean()),
             "auroc": metrics.auroc(table["score"], cancer) if cancer.nunique() == 2 else np.nan,
-            "threshold": threshold,
+            "threshold": threshold or np.nan,
             "sensitivity": float(flagged[cancer].mean()),
             "specificity": float((~flagged)[~cancer].mean()),
         }
         engine.state.metrics = found | {"detection": float(pd.Series(found)[["dice", "auroc"]].mean())}
         engine.state.metric_details["scores"] = table.drop(columns="dice").to_dict("list")
 
-    def _own_threshold(self, scores: pd.Series, cancer: pd.Series) -> float:
+    def _own_threshold(self, scores: pd.Series, cancer: pd.Series) -> float | None:
         if (level := tuned_threshold(scores, cancer, self.sensitivity)) is None:
-            return _EVEN_ODDS
+            return None
         return float(special.expit(np.clip(level, -_MOST_EXTREME_LOG_ODDS, _MOST_EXTREME_LOG_ODDS)))
 
 
@@ -103,9 +105,9 @@ class Selection:
             self.parameters = _learned(self.evaluator.network)
 
     @property
-    def threshold(self) -> float:
-        """That of the kept epoch."""
-        return self.history[self.epoch]["threshold"]
+    def threshold(self) -> float | None:
+        """That of the kept epoch, unless the tune set is too small to give one."""
+        return None if np.isnan(threshold := self.history[self.epoch]["threshold"]) else threshold
 
     def _evaluate(self) -> None:
         ranks.share_buffers(self.evaluator.network)

@@ -10,16 +10,25 @@ from monai.utils import set_determinism
 from analysis.errors import InputError
 from cspca.networks import Backbone
 
+_SLOWER_WHEN_FINE_TUNING = 10
+
 
 def choose_recipe(
-    recipes: dict[str, dict[str, Any]], name: str | None, dataset_dir: Any, **overrides: Any
+    recipes: dict[str, dict[str, Any]],
+    name: str | None,
+    dataset_dir: Any,
+    fine_tune: Any = False,
+    **overrides: Any,
 ) -> SimpleNamespace:
     """The named recipe, or the first with a dataset and "demo" without, under the non-null overrides."""
     if name is None:
         name = "demo" if dataset_dir is None else next(iter(recipes))
     if name not in recipes:
         raise InputError(f"--recipe must be one of {', '.join(recipes)}, not {name!r}")
-    chosen = recipes[name] | {key: value for key, value in overrides.items() if value is not None}
+    chosen = dict(recipes[name])
+    if flag("fine_tune", fine_tune) and name != "paper":  # The paper's rates are gentle as they are.
+        chosen["learning_rate"] /= _SLOWER_WHEN_FINE_TUNING
+    chosen |= {key: value for key, value in overrides.items() if value is not None}
     for key in ("epochs", "batch_size"):
         whole_number(key, chosen[key], at_least=1)
     number_between("learning_rate", chosen["learning_rate"], 0, math.inf)

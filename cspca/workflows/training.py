@@ -26,7 +26,7 @@ from cspca.weights import Weights
 from cspca.workflows import as_run, ranks
 from cspca.workflows.cohorts import TrainingCohort, raise_if_failed
 from cspca.workflows.launch import running_config
-from cspca.workflows.selection import Selection
+from cspca.workflows.selection import EVEN_ODDS, Selection
 from cspca.workflows.settings import number_from
 
 logger = logging.getLogger(__name__)
@@ -156,13 +156,14 @@ class Training:
         scans = Fingerprints.of(self.cohort.train, self.cohort.tune)
         scans = scans | self.base.fingerprints if self.base else scans
         scans = replace(scans, complete=False) if as_run.starts_from_a_file() else scans
+        inherited_threshold = self.base.provenance.threshold if self.base else EVEN_ODDS
         own_thresholds = {"bare_threshold": base.threshold} if base and self.threshold is None else {}
         return Provenance(
             bundle=self.bundle,
             backbone=self.architecture,
             channels=list(SEQUENCES),
             preparation=asdict(self.cohort.preparation),
-            threshold=self.selection.threshold if self.threshold is None else self.threshold,
+            threshold=self.threshold or self.selection.threshold or inherited_threshold,
             min_volume_mm3=self.min_volume_mm3,
             demo=self.demo,
             modality_dropout=dropout,

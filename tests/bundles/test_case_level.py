@@ -13,16 +13,7 @@ from cspca.workflows.handlers import Tune
 from tests.bundles.site import Site, refused, table
 
 CONFIG = ("p2a_refine", "train_case_level")
-BRIEF = {"recipe": "demo", "epochs": 2, "recipes#demo#views": 3}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def keep_the_last_epoch():
-    """A tune set of two studies would keep the untrained head."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(BestRanking, "is_better", lambda *_: True)
-        patch.setattr(BestRanking, "_holds_sensitivity", lambda *_: True)
-        yield
+BRIEF = {"recipe": "demo", "epochs": 2, "recipes#demo#views": 3, "val_interval": 1}
 
 
 @pytest.fixture(scope="module")
@@ -33,30 +24,19 @@ def case_level(tmp_path_factory, trained, cohort):
     return site
 
 
-def differences(first, second, path=""):
-    if not (isinstance(first, dict) and isinstance(second, dict)):
-        return set() if first == second else {path}
-    keys = first.keys() | second.keys()
-    return {each for key in keys for each in differences(first.get(key), second.get(key), f"{path}#{key}")}
-
-
-def test_the_two_configs_differ_in_the_recipe_alone():
-    paper, case_level = (
+def test_the_two_configs_differ_in_one_recipe_alone():
+    main, case_level = (
         json.loads((BUNDLES / "p2a_refine/configs" / name).read_text())
         for name in ("train.json", "train_case_level.json")
     )
-    transforms = case_level["train"]["preprocessing"]["transforms"]
-    transforms.remove("@view")
-    handlers = case_level["train"]["handlers"]
-    handlers[:] = [each for each in handlers if each["_target_"] != "LrScheduleHandler"]
-    del handlers[-1]["parts"]["lr_scheduler"]
-    assert paper.keys() <= case_level.keys()
-    assert {
-        each for each in differences(paper, case_level) if not each.startswith(("#recipes", "#loss"))
-    } == {
-        *("#val_interval", "#settings#objective", "#view", "#lr_scheduler", "#selection#_target_"),
-        *("#hard_cases#with_cancers", "#hard_cases#dataset#transform", "#train#dataset#data"),
-    }
+    objectives = [each["recipes"].pop("paper")["objective"] for each in (main, case_level)]
+    assert objectives == ["voxel", "case_level"]
+    assert main == case_level
+
+
+def test_a_term_of_the_other_objective_is_refused(site, cohort):
+    with refused("--loss#gamma is no term of the case_level objective"):
+        site.run(*CONFIG, dataset_dir=cohort, **BRIEF, **{"loss#gamma": 1})
 
 
 def test_the_weights_have_the_papers_format_and_name_their_objective(case_level, trained):
@@ -80,7 +60,8 @@ def test_a_stopped_run_resumes_to_the_same_weights_from_cached_features(case_lev
     assert set((case_level.folder / "cache/features").iterdir()) == features
 
 
-def test_fine_tuning_starts_from_the_trained_head(case_level, tmp_path):
+def test_fine_tuning_starts_from_the_trained_head(case_level, tmp_path, monkeypatch):
+    monkeypatch.setattr(BestRanking, "is_better", lambda *_: True)
     site = Site(tmp_path / "site", copy_of=case_level)
     site.run(*CONFIG, **case_level.settings | {"fine_tune": True, "epochs": 1, "learning_rate": 1e-6})
     before, after = (each.state("p2a_refine")["head.output.weight"] for each in (case_level, site))
@@ -103,4 +84,4 @@ def test_the_benchmark_scores_a_head_as_evaluation_does(case_level, unseen):
         assert results[name].scores == pytest.approx(cases[column].tolist(), abs=1e-3)
         summary = results[name].summary(cases["label"].tolist())
         expected = [models[model][metric] for metric in ("picai_ap", "dice", "sensitivity")]
-        assert [summary[each] for each in ("ap", "dice", "sensitivity_at_half")] == pytest.approx(expected)
+        assert [summary[each] for each in ("ap", "dice", "sensitivity_as_stored")] == pytest.approx(expected)

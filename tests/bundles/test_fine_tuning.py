@@ -6,7 +6,7 @@ import torch
 from cspca.cli import main
 from cspca.simulator.cohort import write_phantoms
 from cspca.weights import Weights
-from cspca.workflows.selection import MostSpecific
+from cspca.workflows.best_ranking import BestRanking
 from tests.bundles.site import QUICK, refused, table
 
 
@@ -18,7 +18,7 @@ def other_site(tmp_path_factory):
 def test_a_received_head_is_fine_tuned_with_no_backbone_bundle(site, other_site, monkeypatch):
     shutil.rmtree(site.folder / "bundles/backbone_a2")
     shutil.rmtree(site.model("p2a_refine").parent / "records")
-    monkeypatch.setattr(MostSpecific, "is_better", lambda *_: True)
+    monkeypatch.setattr(BestRanking, "is_better", lambda *_: True)
     before = site.state("p2a_refine")
     settings = {"fine_tune": True, "false_positive_above": 0.02, "learning_rate": 1e-5, "seed": 1}
     site.run("p2a_refine", "train", dataset_dir=other_site, **settings, **QUICK)
@@ -74,11 +74,12 @@ def test_calibration_lasts_until_the_weights_change(site, other_site, monkeypatc
     calibrated = Weights(bundle).provenance.threshold
     site.run("p2a_refine", "evaluate", dataset_dir=other_site)
     assert "calibrated on 10 of these studies" in capsys.readouterr().out
-    monkeypatch.setattr(MostSpecific, "is_better", lambda *_: changed)
+    monkeypatch.setattr(BestRanking, "is_better", lambda *_: changed)
     site.run(
         "p2a_refine", "train", dataset_dir=other_site, fine_tune=True, false_positive_above=0.02, **QUICK
     )
-    assert Weights(bundle).provenance.threshold == (0.5 if changed else calibrated)
+    assert ("calibration" in Weights(bundle).provenance.extras) != changed
+    assert changed or Weights(bundle).provenance.threshold == calibrated
     assert ("calibration is dropped" in capsys.readouterr().out) == changed
 
 

@@ -14,7 +14,7 @@ from tests.bundles.site import refused
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
-SHAPE = [1, 3, 8, 24, 24]
+SHAPE = [1, 3, 16, 32, 32]
 CONVERTER = {"input_names": ["image"], "output_names": ["pred"], "external_data": False}
 
 
@@ -48,7 +48,7 @@ def image():
 def refined(site, image):
     """The trained bundle, with a head that is not zero whichever epoch its training kept."""
     weights = Weights(site.folder / "bundles" / "p2a_refine")
-    network = weights.load_into(RefinedNetwork(build_backbone())).eval()
+    network = weights.load_into(RefinedNetwork(build_backbone("compact"))).eval()
     torch.nn.init.normal_(network.head.output.weight, std=0.3, generator=torch.Generator().manual_seed(0))
     state = weights.state | network.state_dict()
     weights.save(state, replace(weights.provenance, sha256=weights_digest(state)), weights.record)
@@ -84,7 +84,7 @@ def test_the_selective_scan_exports(tmp_path):
 @pytest.mark.parametrize("fault", ["untrained", "partial"])
 def test_bad_weights_are_not_exported(site, tmp_path, net_id, fault):
     head = {name: each for name, each in site.state("p2a_refine").items() if "backbone." not in name}
-    state = head if fault == "partial" else RefinedNetwork(build_backbone()).state_dict()
+    state = head if fault == "partial" else RefinedNetwork(build_backbone("compact")).state_dict()
     torch.save(state, tmp_path / "bad.pt")
     path = tmp_path / "model.onnx"
     given = arguments(site, "p2a_refine", path, net_id=net_id, ckpt_file=str(tmp_path / "bad.pt"))

@@ -1,6 +1,7 @@
 """Public scans through the real configs. Brief training shows geometry, not detection."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -10,9 +11,10 @@ import torch
 
 from analysis.run import Run
 from cspca.cli import main
+from cspca.weights import Weights
 from cspca.workflows.inferer import FieldInferer
 from cspca.workflows.transforms import NormaliseSequencesd
-from tests.bundles.site import Site, refused, table
+from tests.bundles.site import Site, table
 
 LESION_CENTROID_LPS = (28.0, 33.2, -38.4)
 
@@ -30,12 +32,12 @@ def write_manifest(path, *rows):
 
 @pytest.fixture(scope="module")
 def real_site(real_data, tmp_path_factory):
-    """One epoch of the paper's recipe, at its own spacing, on the three complete studies."""
+    """One epoch of the paper's recipe, at its own spacing, on three complete studies."""
     site = Site(tmp_path_factory.mktemp("real"))
     files = {"t2w": "t2w", "hbv": "dwi", "adc": "adc", "gland": "whole_gland", "lesion": "lesion"}
     picai = {column: real_data / "picai_study/10000" / f"{name}.nii.gz" for column, name in files.items()}
     rows = prostatex(real_data, "0000", 4), prostatex(real_data, "0001", 6), {"case_id": "10000", **picai}
-    short = {"dataset_dir": write_manifest(site.folder / "three.csv", *rows), "epochs": 1}
+    short = {"dataset_dir": write_manifest(site.folder / "three.csv", *rows), "epochs": 1, "recipe": "paper"}
     site.run("backbone_a2", "train", batch_size=1, **short, **{"recipes#paper#cancer_repeats": 1})
     site.run("p2a_refine", "train", false_positive_above=0.02, **short)
     return site
@@ -108,12 +110,28 @@ def test_the_evidence_bundle_explains_real_studies_even_without_adc(site, real_d
             assert any(each[kind]["adc_ring"] is not None for each in report["findings"]) == has_adc
 
 
-def test_a_zip_alone_ends_in_a_stated_failure_when_no_gland_is_found(real_site, real_data, tmp_path):
-    (alone := tmp_path / "ProstateX-0000.zip").write_bytes(
-        (real_data / "prostatex/ProstateX-0000.zip").read_bytes()
-    )
-    with refused("1 of the studies failed"):  # Two steps of training have taught the finder nothing.
-        real_site.run("p2a_refine", "inference", dataset_dir=alone, output_dir="alone")
-    (case,) = table(real_site.folder / "alone/cases.csv").itertuples()
-    assert case.status == "failed"
-    assert "no plausible gland was found" in case.reason
+def test_a_zip_alone_gives_maps_and_findings(real_site, real_data, tmp_path):
+    alone = shutil.copy(real_data / "prostatex/ProstateX-0000.zip", tmp_path)
+    run = real_site.run("p2a_refine", "inference", dataset_dir=alone, output_dir="alone", threshold=0.02)
+    (folder,) = (path.parent for path in run.glob("*/probability.nii.gz"))
+    written = json.loads((folder / "findings.json").read_text())
+    assert written["findings"]
+    assert any(note.startswith("gland: found by the network") for note in written["notes"])
+
+
+def test_the_default_recipe_trains_on_real_studies_without_gland_masks(fresh, real_data):
+    folder = real_data / "real_studies"
+    studies = pd.read_csv(folder / "manifest.csv").drop(columns="gland")
+    for column in ("t2w", "hbv", "adc", "lesion"):
+        studies[column] = [folder / name for name in studies[column]]
+    settings = {
+        "dataset_dir": write_manifest(fresh.folder / "no_glands.csv", *studies.to_dict("records")),
+        "epochs": 1,
+    }
+    fresh.run("backbone_a2", "train", **settings)
+    run = fresh.run("p2a_refine", "train", **settings, **{"recipes#robust#views": 1})
+    assert table(run / "splits.csv")["status"].tolist() == ["ok"] * 6
+    head = Weights(fresh.folder / "bundles/p2a_refine")
+    assert (head.provenance.backbone, head.provenance.demo) == ("compact", False)
+    assert (head.preparation.normalisation, head.preparation.findings_within_mm) == ("gland", 5)
+    assert head.state["head.output.weight"].any()

@@ -6,17 +6,15 @@ import pandas as pd
 import pytest
 import torch
 
-from cspca.networks.nnunet import MigfNnUNet
+from cspca.networks.nnunet import Compact
 from cspca.provenance import weights_digest
 from cspca.weights import Weights
-from cspca.workflows.selection import MostSpecific
 from tests.bundles.site import QUICK, Site, edited_copy, refused, table
 
 HEAD = {"recipe": "demo", "false_positive_above": 0.02}
 
 
-def test_training_the_head_leaves_the_backbone_bit_identical(site, cohort, monkeypatch):
-    monkeypatch.setattr(MostSpecific, "is_better", lambda *_: True)  # Keep a head that has really moved.
+def test_training_the_head_leaves_the_backbone_bit_identical(site, cohort):
     before = site.model("backbone_a2").read_bytes()
     site.run("p2a_refine", "train", dataset_dir=cohort, epochs=2, **HEAD)
     refined = site.state("p2a_refine")
@@ -28,8 +26,8 @@ def test_training_the_head_leaves_the_backbone_bit_identical(site, cohort, monke
 
 
 def test_backbone_runs_once_per_field_however_many_epochs(site, cohort, monkeypatch):
-    calls, features = [], MigfNnUNet.features
-    monkeypatch.setattr(MigfNnUNet, "features", lambda *args: calls.append(1) or features(*args))
+    calls, features = [], Compact.features
+    monkeypatch.setattr(Compact, "features", lambda *args: calls.append(1) or features(*args))
     site.run("p2a_refine", "train", dataset_dir=cohort, epochs=1, **HEAD)
     fields = len(list((site.folder / "runs/cache/features").iterdir()))
     assert len(calls) == fields >= 12
@@ -38,7 +36,7 @@ def test_backbone_runs_once_per_field_however_many_epochs(site, cohort, monkeypa
 
 
 def test_with_nothing_to_learn_the_untrained_head_is_kept_and_said_to_be(site, cohort, capsys):
-    site.run("p2a_refine", "train", dataset_dir=cohort, false_positive_above=0.999999, **QUICK)
+    site.run("p2a_refine", "train", dataset_dir=cohort, false_positive_above=0.999999, recipe="paper")
     assert "The untrained head is kept" in capsys.readouterr().out
     cases = table(site.run("p2a_refine", "evaluate", dataset_dir=cohort) / "cases.csv")
     bare = table(site.run("backbone_a2", "evaluate", dataset_dir=cohort) / "cases.csv")
@@ -49,7 +47,7 @@ def test_metrics_log_has_a_row_for_each_epoch(trained):
     log = pd.read_csv(trained.folder / "runs/p2a_refine/train/metrics.csv")
     assert log["epoch"].tolist() == [0, 1, 2]
     assert log["loss"][1:].gt(0).all()
-    assert log["tune_specificity"].between(0, 1).all()
+    assert log["tune_specificity"].dropna().between(0, 1).all()
 
 
 def test_weights_carry_their_provenance_and_no_id_or_path(trained, cohort):
@@ -108,7 +106,15 @@ def test_a_cancer_without_a_mask_is_never_taught_as_negative(fresh, cohort, tmp_
 
 def test_the_paper_recipe_on_a_cpu_points_to_a_quick_trial(fresh, cohort, capsys):
     coarse = {"recipes::paper::spacing_mm": [6.0, 2.5, 2.5], "recipes::paper::field": [8, 24, 24]}
-    fresh.run("backbone_a2", "train", dataset_dir=cohort, device="cpu", run=["$@training.start()"], **coarse)
+    fresh.run(
+        "backbone_a2",
+        "train",
+        dataset_dir=cohort,
+        device="cpu",
+        recipe="paper",
+        run=["$@training.start()"],
+        **coarse,
+    )
     printed = capsys.readouterr().out
     assert "Training with --recipe paper --epochs 300 on cpu" in printed
     assert "add --recipe demo" in printed

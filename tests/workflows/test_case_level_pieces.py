@@ -4,6 +4,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
 
 from analysis.errors import InputError
 from cspca.workflows.best_ranking import BestRanking
@@ -111,35 +114,35 @@ def test_there_must_be_a_view():
         with_views([{"a": 1}], 0)
 
 
-def selection_after(*epochs):
-    """Each epoch is its output weight and AUROC. The backbone's AUROC is 0.8; above 0.6, a cancer is lost."""
-    output = torch.nn.Linear(1, 1, bias=False)
-    network = torch.nn.ModuleDict({"head": torch.nn.ModuleDict({"output": output})})
-    state = SimpleNamespace(epoch_length=1, metric_details={"scores": {}})
+LABELS = np.arange(36) < 14
+SEPARATED = np.where(LABELS, 3.0, -3.0) + np.random.default_rng(0).normal(size=36)
 
-    def run():
-        sensitivity = 0.9 if output.weight.item() > 0.6 else 1
-        state.metrics = {"auroc": auroc, "sensitivity": sensitivity, "specificity": output.weight.item()}
 
-    selection = BestRanking(SimpleNamespace(network=network, state=state, run=run), sensitivity_loss=0.01)
-    for epoch, (weight, auroc) in enumerate([(0, 0.8), *epochs]):  # noqa: B007
-        torch.nn.init.constant_(output.weight, weight)
+def selection_after(*epochs, start_from=None):
+    """Each epoch is the tune set's scores. Epoch 0 is the backbone."""
+    state = SimpleNamespace(epoch_length=1)
+    evaluator = SimpleNamespace(network=torch.nn.Linear(1, 1), state=state, run=lambda: None)
+    selection = BestRanking(evaluator, 0.01, start_from)
+    for epoch, scores in enumerate(epochs):
+        state.metrics = {"auroc": roc_auc_score(LABELS, scores)}
+        state.metric_details = {"scores": {"score": list(scores), "label": list(LABELS)}}
         selection.consider(epoch)
-        assert output.weight.item() == weight
     return selection
 
 
-@pytest.mark.parametrize(
-    ("epochs", "kept", "weight", "words"),
-    [
-        ([(0.25, 0.9), (0.5, 0.85)], 1, 0.25, "100% of the residual"),
-        ([(0.25, 0.9), (0.5, 0.9)], 2, 0.5, "from 0.800 to 0.900"),
-        ([(1, 0.9)], 1, 0.5, "50% of the residual"),
-        ([(4, 0.9)], 0, 0, "untrained head is kept"),
-        ([(0.5, 0.7)], 0, 0, "untrained head is kept"),
-    ],
-)
-def test_the_best_ranking_is_kept_with_as_much_residual_as_loses_no_cancer(epochs, kept, weight, words):
-    selection = selection_after(*epochs)
-    assert (selection.epoch, selection.parameters["head.output.weight"].item()) == (kept, weight)
-    assert words in selection.verdict()
+@given(st.integers(0, 35), st.floats(-100, 100))
+def test_no_single_patient_can_cost_a_head_its_place(patient, score):
+    changed = SEPARATED.copy()
+    changed[patient] = score
+    assert selection_after(SEPARATED, changed).epoch == 1
+
+
+def test_a_head_that_ranks_clearly_worse_is_not_kept():
+    shuffled = np.random.default_rng(1).permutation(SEPARATED)
+    assert "untrained head is kept" in selection_after(SEPARATED, shuffled).verdict()
+    assert selection_after(shuffled, SEPARATED, shuffled).epoch == 1
+
+
+def test_a_head_in_use_gives_way_only_to_a_better_one():
+    assert selection_after(SEPARATED, SEPARATED + 1, start_from="weights").epoch == 0
+    assert selection_after(-SEPARATED, SEPARATED, start_from="weights").epoch == 1

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from analysis.errors import InputError
+from cspca.data.preparation import Preparation
 from cspca.networks import Backbone
 from cspca.workflows.handlers import warm_up_and_decay
 from cspca.workflows.inferer import FieldInferer, field_slices
@@ -33,6 +34,13 @@ def test_backbone_loss_by_hand_ignores_padding():
     assert BackboneLoss(2, 0.9)(logits(0.8, 0.4, 0.99), LABEL).item() == pytest.approx(dice + focal, abs=1e-4)
 
 
+def test_a_coarser_output_counts_half_and_sees_a_lesion_in_any_of_its_voxels():
+    label = torch.tensor([1, 0, 0, -1]).view(1, 1, 1, 1, 4)
+    loss, fine, coarse = BackboneLoss(0, 0.5, 10), logits(0.8, 0.4, 0.1, 0.99), logits(0.7, 0.2)
+    by_hand = 1 - 2 * 0.7 / (0.7 + 0.2 + 1) - 5 * (math.log(0.7) + math.log(0.8)) / 2
+    assert (loss([fine, coarse], label) - loss(fine, label)).item() == pytest.approx(by_hand / 2, abs=1e-4)
+
+
 def test_refinement_loss_by_hand_ignores_padding():
     refined = logits(0.8, 0.4, 0.99)
     bare = refined - torch.tensor([1.0, 3.0, 50.0])
@@ -46,8 +54,9 @@ def test_normalisation_orders_channels_by_name_and_leaves_padding_out():
     study = SimpleNamespace(
         signal={name: np.float32([[values]]) for name, values in signal.items()},
         inside=np.array([[[True, True, False]]]),
+        gland=np.ones((1, 1, 3), dtype=bool),
     )
-    image = NormaliseSequencesd()({"study": study})["image"]
+    image = NormaliseSequencesd()({"study": study, "preparation": Preparation()})["image"]
     assert image[:, 0, 0].tolist() == [[-1, 1, 0], [1, -1, 0], [0.5, 1, 0]]
 
 
@@ -87,7 +96,7 @@ def test_learning_rate_schedule(power, expected):
 
 
 def kept_epoch(make_rule, history):
-    state = SimpleNamespace(epoch_length=1, metrics=None, metric_details={"scores": {}})
+    state = SimpleNamespace(epoch_length=1, metrics=None, metric_details={"scores": {"score": []}})
     rule = make_rule(SimpleNamespace(state=state, network=torch.nn.Linear(1, 1), run=lambda: None))
     for epoch, state.metrics in enumerate(history):
         rule.consider(epoch)
@@ -117,7 +126,9 @@ def test_backbone_keeps_its_best_epoch_or_else_its_last(values, epoch):
 def test_a_backbones_kept_epoch_includes_shared_layers_and_running_statistics():
     network = Backbone()
     network.first = network.again = torch.nn.BatchNorm1d(1)
-    state = SimpleNamespace(epoch_length=1, metrics={"detection": 1}, metric_details={"scores": {}})
+    state = SimpleNamespace(
+        epoch_length=1, metrics={"detection": 1}, metric_details={"scores": {"score": []}}
+    )
     rule = BestDetection(SimpleNamespace(state=state, network=network, run=lambda: None))
     rule.consider(1)
     network.first(torch.tensor([[5.0], [7.0]]))
