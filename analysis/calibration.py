@@ -14,6 +14,8 @@ from analysis.metrics import of_class
 _SLOPES = (0.01, 10.0)
 """Temperatures from 100 to 0.1. A positive slope keeps the order of the cases."""
 
+_LEAST_TO_TUNE_ON = 5
+
 
 def cancers_needed(sensitivity: float, confidence: float) -> int:
     """The fewest cancers for which flagging all of them shows `sensitivity` with `confidence`."""
@@ -105,3 +107,20 @@ def _fit(scores: ArrayLike, labels: ArrayLike, intercepts: tuple[float, float]) 
         return -special.log_expit(np.concatenate([scaling(positives), -scaling(negatives)])).mean()
 
     return Scaling(*optimize.minimize(loss, [1.0, 0.0], bounds=[_SLOPES, intercepts], tol=1e-12).x.tolist())
+
+
+def tuned_threshold(scores: ArrayLike, labels: ArrayLike, sensitivity: float) -> float | None:
+    """The score above which about `sensitivity` of the positives lie; `None` if they are too few to tell.
+
+    Harrell and Davis's quantile weighs several cases, so no single one sets it. Where the classes lie
+    apart, the threshold moves halfway down to the negatives.
+    """
+    scores, positive = np.asarray(scores, dtype=float), np.asarray(labels, dtype=bool)
+    positives, negatives = (scores[np.isfinite(scores) & each] for each in (positive, ~positive))
+    if min(len(positives), len(negatives)) < _LEAST_TO_TUNE_ON:
+        return None
+    (upper,), (lower,) = (
+        stats.mstats.hdquantiles(positives, 1 - sensitivity),
+        stats.mstats.hdquantiles(negatives, sensitivity),
+    )
+    return float(min(upper, (upper + lower) / 2))

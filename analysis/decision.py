@@ -6,7 +6,6 @@ import numpy as np
 import SimpleITK as sitk
 from numpy.typing import ArrayLike
 from scipy import ndimage
-from scipy.stats.mstats import hdquantiles
 
 from analysis.errors import UndefinedError
 from analysis.masks import Region, components, numbered
@@ -15,7 +14,6 @@ MIN_VOLUME_MM3 = 7.5
 """Ten voxels of 0.5 x 0.5 x 3 mm."""
 OUTLINE_THRESHOLD = 0.5
 """The probability at which regions are outlined, for Dice and for false positives."""
-_LEAST_TO_TUNE_ON = 5
 
 
 def min_voxels(voxel_mm3: float, min_volume_mm3: float = MIN_VOLUME_MM3) -> int:
@@ -53,20 +51,6 @@ def anchored(values: np.ndarray, near: np.ndarray) -> np.ndarray:
     images = (sitk.GetImageFromArray(each) for each in (np.where(near, whole, lowest), whole))
     rebuilt = sitk.GetArrayFromImage(sitk.ReconstructionByDilation(*images))
     return np.where(rebuilt == lowest, -np.inf, rebuilt)
-
-
-def tuned_threshold(scores: ArrayLike, labels: ArrayLike, sensitivity: float) -> float | None:
-    """The score above which about `sensitivity` of the positives lie; `None` if they are too few to tell.
-
-    Harrell and Davis's quantile weighs several cases, so no single one sets it. Where the classes lie
-    apart, the threshold moves halfway down to the negatives.
-    """
-    scores, positive = np.asarray(scores, dtype=float), np.asarray(labels, dtype=bool)
-    positives, negatives = (scores[np.isfinite(scores) & each] for each in (positive, ~positive))
-    if min(len(positives), len(negatives)) < _LEAST_TO_TUNE_ON:
-        return None
-    (upper,), (lower,) = hdquantiles(positives, 1 - sensitivity), hdquantiles(negatives, sensitivity)
-    return float(min(upper, (upper + lower) / 2))
 
 
 def critical_threshold(values: np.ndarray, min_size: int) -> float:

@@ -45,10 +45,10 @@ class NamedRegion(NamedTuple):
     shape_of: str = ""
 
 
-def region_threshold(run: Run, threshold: float | None = None) -> float:
-    """0.5 by default, or the run's own threshold if that is lower, so that no finding goes unexamined."""
+def region_thresholds(run: Run, threshold: float | None = None) -> dict[str, float]:
+    """By model: 0.5 by default, or its own threshold if that is lower, so no finding goes unexamined."""
     if threshold is None:
-        return run.outline_threshold
+        return {model: run.outline_threshold(model) for model in run.models}
     if not 0 < threshold < 1:
         raise InputError(f"the threshold must be a probability between 0 and 1, not {threshold}")
     if threshold < (lowest := run.header.get("lowest_threshold", 0)):
@@ -56,12 +56,12 @@ def region_threshold(run: Run, threshold: float | None = None) -> float:
             f"{run.folder}: holds every detection above {lowest} only; "
             f"import the maps again with --threshold {threshold}"
         )
-    return threshold
+    return dict.fromkeys(run.models, threshold)
 
 
 def run_regions(run: Run, threshold: float | None = None) -> pd.DataFrame:
     """The regions of every case whose lesions are known: those with a lesion mask, and negatives."""
-    threshold = region_threshold(run, threshold)
+    thresholds = region_thresholds(run, threshold)
     rows = []
     for case_id, case in run.scored.to_dict("index").items():
         study = run.study(str(case_id))
@@ -70,7 +70,7 @@ def run_regions(run: Run, threshold: float | None = None) -> pd.DataFrame:
         logits = {model: run.logits(str(case_id), model) for model in run.models}
         known = {"case_id": case_id, "patient_id": case["patient_id"], "label": case["label"]}
         seed = case_seed(str(case_id))
-        rows += [known | row for row in _rows(study, logits, threshold, run.header["min_volume_mm3"], seed)]
+        rows += [known | row for row in _rows(study, logits, thresholds, run.header["min_volume_mm3"], seed)]
     return pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
 
 
@@ -107,14 +107,20 @@ def lesions_and_mirrors(study: PreparedStudy) -> Iterator[NamedRegion]:
 
 
 def named_regions(
-    study: PreparedStudy, logits: dict[str, np.ndarray], threshold: float, min_volume_mm3: float, seed: int
+    study: PreparedStudy,
+    logits: dict[str, np.ndarray],
+    thresholds: dict[str, float],
+    min_volume_mm3: float,
+    seed: int,
 ) -> list[NamedRegion]:
     """Lesions and their mirrors, the false positives of each model in `logits`, and controls."""
     named = list(lesions_and_mirrors(study))
     for model, each in logits.items():
-        found = enumerate(false_positives_in(study, each, threshold, min_volume_mm3), start=1)
+        found = enumerate(false_positives_in(study, each, thresholds[model], min_volume_mm3), start=1)
         named += [NamedRegion(FALSE_POSITIVE_KINDS[model], number, region) for number, region in found]
-    clear = _healthy(study) & (np.maximum.reduce(list(logits.values())) <= special.logit(threshold))
+    clear = _healthy(study) & np.all(
+        [each <= special.logit(thresholds[model]) for model, each in logits.items()], axis=0
+    )
     rng = np.random.default_rng(seed)
     return named + [
         NamedRegion("control", number, control, shape_of=kind)
@@ -128,9 +134,13 @@ def _healthy(study: PreparedStudy) -> np.ndarray:
 
 
 def _rows(
-    study: PreparedStudy, logits: dict[str, np.ndarray], threshold: float, min_volume_mm3: float, seed: int
+    study: PreparedStudy,
+    logits: dict[str, np.ndarray],
+    thresholds: dict[str, float],
+    min_volume_mm3: float,
+    seed: int,
 ) -> Iterator[dict[str, Any]]:
-    named = named_regions(study, logits, threshold, min_volume_mm3, seed)
+    named = named_regions(study, logits, thresholds, min_volume_mm3, seed)
     truth, healthy = lesion_voxels(study), _healthy(study)
     cancer = _measure(study, Region.of(truth), healthy) if truth.any() else {}
     models = {FALSE_POSITIVE_KINDS[model]: model for model in logits}
@@ -138,7 +148,7 @@ def _rows(
     if "bare" in logits:
         min_size = min_voxels(study.grid.voxel_mm3, min_volume_mm3)
         changes = _changes(
-            named, detections(logits["model"], special.logit(threshold), min_size), truth.shape
+            named, detections(logits["model"], special.logit(thresholds["model"]), min_size), truth.shape
         )
     for kind, number, region, shape_of in named:
         peak = special.expit(float(region.values(logits[models.get(kind, "model")]).max()))

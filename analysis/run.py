@@ -59,9 +59,13 @@ class Run:
         return self.header["threshold"]
 
     @property
-    def outline_threshold(self) -> float:
-        """Where regions are outlined. A high case threshold would leave only their cores."""
-        return min(OUTLINE_THRESHOLD, self.threshold)
+    def bare_threshold(self) -> float:
+        """The same for the backbone under a head."""
+        return self.header.get("bare_threshold", self.threshold)
+
+    def outline_threshold(self, model: str = "model") -> float:
+        """Where a model's regions are outlined. A high case threshold would leave only their cores."""
+        return min(OUTLINE_THRESHOLD, self.bare_threshold if model == "bare" else self.threshold)
 
     @property
     def models(self) -> dict[str, str]:

@@ -76,7 +76,7 @@ def score_maps(run: Run) -> MapResults:
             probability, truth = probability[box], lesion[box]
             results.matches[model].append(picai.match_lesions(probability, truth))
             if truth.any():
-                found = probability > np.float64(run.outline_threshold)
+                found = probability > np.float64(run.outline_threshold(model))
                 results.dice[model].append(float(dice(*map(np.count_nonzero, (found[truth], found, truth)))))
     return results
 
@@ -96,7 +96,8 @@ def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
     labels, unlabelled = scored["label"], int((processed & run.cases["label"].isna()).sum())
     summary = {
         "threshold": run.threshold,
-        "dice_threshold": run.outline_threshold,
+        "bare_threshold": run.bare_threshold,
+        "dice_threshold": run.outline_threshold(),
         "extraction": picai.EXTRACTION,
         "phantom": run.phantom,
         "demo_weights": run.header["demo_weights"],
@@ -184,12 +185,18 @@ def _evidence_lines(evidence: dict[str, Any]) -> list[str]:
     return lines
 
 
+def thresholds_in_words(threshold: float, bare_threshold: float) -> str:
+    return f"{threshold:.4g}" + (
+        f" ({bare_threshold:.4g} for the backbone)" if bare_threshold != threshold else ""
+    )
+
+
 def format_summary(summary: dict[str, Any]) -> str:
     counts, models = summary["counts"], summary["models"]
     headings = {"bare": "backbone", "model": "refined"} if "bare" in models else {"model": "model"}
     lines = [
         f"{counts['positive']} positive and {counts['negative']} negative cases, "
-        f"threshold {summary['threshold']:.4g}",
+        f"threshold {thresholds_in_words(summary['threshold'], summary['bare_threshold'])}",
         " " * 18 + "".join(f"{heading:>11}" for heading in headings.values()),
     ]
     for metric, name in METRIC_NAMES.items():

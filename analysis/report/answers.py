@@ -90,7 +90,7 @@ def judge_gain(question: str, detail: str, gain: Estimate | None, specificity: t
 def false_positives(series: Series) -> Answer:
     question = "What do the false positives resemble?"
     regions, counts = series.regions, series.regions["region"].value_counts()
-    levels = " or ".join(sorted({f"{each.region_threshold:.3g}" for each in series.runs}))
+    levels = " or ".join(sorted({f"{each.region_thresholds['model']:.3g}" for each in series.runs}))
     if all(len(each.run.scored) == each.maps.positive_without_mask for each in series.runs):
         detail = (
             "No processed case has a lesion mask or a negative label, so no detection is known to be false."

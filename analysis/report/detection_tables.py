@@ -11,7 +11,7 @@ from analysis.report.privacy import CLINICAL_COLUMNS, without_paths
 from analysis.report.series import MeasuredRun, Series
 from analysis.report.table import Table, over_seeds
 from analysis.strata import results_by
-from analysis.summary import METRIC_NAMES
+from analysis.summary import METRIC_NAMES, thresholds_in_words
 
 _MOST_STRATA = 12
 
@@ -30,7 +30,7 @@ def cohort(series: Series) -> Table:
     rows = [
         {
             "Run": each.name,
-            "Threshold": f"{each.run.threshold:.4g}",
+            "Threshold": thresholds_in_words(each.run.threshold, each.run.bare_threshold),
             "Patients": each.run.cases["patient_id"].nunique(),
         }
         | {name.capitalize(): each.summary["counts"].get(name, 0) for name in counted}

@@ -51,7 +51,7 @@ def gallery(series: Series) -> list[Exhibit]:
 def _exhibit(measured: MeasuredRun, row: dict[Any, Any]) -> Exhibit:
     run, model = measured.run, "model" if row["region"] == FALSE_POSITIVE_KINDS["model"] else "bare"
     study, logits = run.study(row["case_id"]), run.logits(row["case_id"], model)
-    found = false_positives_in(study, logits, measured.region_threshold, run.header["min_volume_mm3"])
+    found = false_positives_in(study, logits, measured.region_thresholds[model], run.header["min_volume_mm3"])
     region = found[row["number"] - 1]
     view = _view(study, region)
     masks = {"gland": study.gland, "lesion": study.lesion, "suspect": region.full(study.grid.shape)}

@@ -14,7 +14,7 @@ from analysis.bootstrap import Estimate
 from analysis.comparison import MATCHED_SENSITIVITY, Comparison, compare_models, pair_cases
 from analysis.errors import InputError, UndefinedError, attempt
 from analysis.evidence_metrics import evidence_metrics
-from analysis.region_table import FALSE_POSITIVE_KINDS, region_threshold, run_regions
+from analysis.region_table import FALSE_POSITIVE_KINDS, region_thresholds, run_regions
 from analysis.resemblance import resemblance
 from analysis.run import Run
 from analysis.summary import MapResults, score_maps, summarise
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Options:
     threshold: float | None = None
-    """The probability that outlines a false positive; see `region_threshold`."""
+    """The probability that outlines a false positive; see `region_thresholds`."""
     sensitivity: float = MATCHED_SENSITIVITY
     prevalence: float = 0.3
     by: Sequence[str] = ()
@@ -49,7 +49,7 @@ class MeasuredRun:
     run: Run
     maps: MapResults
     summary: dict[str, Any]
-    region_threshold: float
+    region_thresholds: dict[str, float]
     regions: pd.DataFrame
     evidence: pd.DataFrame | None
 
@@ -181,14 +181,14 @@ def load_series(folders: Sequence[Path], options: Options) -> list[Series]:
             known = ", ".join(dict.fromkeys(name for run in runs for name in run.strata)) or "none"
             raise InputError(f"no run has a manifest column named {column}; their columns are: {known}")
     everything: list[Series] = []
-    for run, threshold in [(run, region_threshold(run, options.threshold)) for run in runs]:
+    for run, thresholds in [(run, region_thresholds(run, options.threshold)) for run in runs]:
         logger.info("Measuring %s", run.folder)
         series = next((series for series in everything if _is_another_seed(run, series)), None)
         if series is None:
             everything.append(series := Series(len(everything) + 1, options))
         maps = score_maps(run)
-        regions = run_regions(run, threshold)
-        series.runs.append(MeasuredRun(run, maps, summarise(run, maps), threshold, regions, run.evidence()))
+        regions = run_regions(run, options.threshold)
+        series.runs.append(MeasuredRun(run, maps, summarise(run, maps), thresholds, regions, run.evidence()))
     return everything
 
 

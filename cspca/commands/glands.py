@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    cases, out = load_dataset(arguments.dataset), arguments.out
+    cases, out = load_dataset(arguments.dataset, ["t2w"]), arguments.out
     paths = [out / f"{case.case_id}.nii.gz" for case in cases]
     if taken := [path for path in paths if path.exists()]:
         raise InputError(f"{taken[0]} exists, and may have been corrected by hand; choose another --out")

@@ -58,9 +58,9 @@ class Case:
         return replace(self, hbv=hbv, adc=self.adc or (self.hbv if "adc" in sequences else None))
 
 
-def read_manifest(path: Path) -> tuple[list[Case], list[str]]:
-    """The cases of the rows that can be read, and every problem of the table."""
-    rows = read_rows(path, _REQUIRED, _COLUMNS)
+def read_manifest(path: Path, sequences: Sequence[str] = SEQUENCES) -> tuple[list[Case], list[str]]:
+    """The cases of the rows that can be read, and every problem of the table. It needs these `sequences`."""
+    rows = read_rows(path, ("case_id", *sequences), _COLUMNS)
     if rows and "patient_id" not in rows[0].cells:
         # Taken for a stratum, such a column would let one patient into both training and test.
         for name in _OTHER_NAMES_FOR_PATIENT.intersection(rows[0].cells):

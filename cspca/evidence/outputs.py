@@ -57,7 +57,7 @@ class EvidenceRunFolder(RunFolder):
 
     def _rows(self, case: Case, study: PreparedStudy, logits: np.ndarray) -> list[dict[str, Any]]:
         """The regions are those of `regions.csv`, under the same numbers."""
-        outline = min(OUTLINE_THRESHOLD, self.threshold), self.writer.min_volume_mm3
+        outline = {"model": min(OUTLINE_THRESHOLD, self.threshold)}, self.writer.min_volume_mm3
         named = scanned(named_regions(study, {"model": logits}, *outline, case_seed(case.case_id)), study)
         measured = measure(
             [each.region for each in named], study, self.inferer.features, lesion_voxels(study)

@@ -10,7 +10,8 @@ from monai.engines import SupervisedEvaluator
 from scipy import special
 
 from analysis import metrics
-from analysis.decision import critical_threshold, min_voxels, tuned_threshold
+from analysis.calibration import tuned_threshold
+from analysis.decision import critical_threshold, min_voxels
 from analysis.masks import dice
 from cspca.networks import Backbone
 from cspca.workflows import ranks

@@ -39,6 +39,14 @@ def another(site, bundle, name, record=None, **changes):
     return str(target.path)
 
 
+def anywhere(site):
+    """Without the rule on distance from the gland, which comes after averaging, maps are as computed."""
+    return {
+        "preparation": Weights(site.folder / "bundles/backbone_a2").provenance.preparation
+        | {"findings_within_mm": None}
+    }
+
+
 @pytest.fixture(scope="module")
 def pair(unseen, tmp_path_factory):
     """One study with cancer and one without."""
@@ -53,7 +61,7 @@ def probability(run, case_id, model="model"):
 
 @pytest.mark.parametrize("bundle", ["backbone_a2", "p2a_refine"])
 def test_an_ensemble_gives_the_plain_average_of_its_members_runs(site, pair, bundle):
-    files = [another(site, bundle, name) for name in "ab"]
+    files = [another(site, bundle, name, **anywhere(site)) for name in "ab"]
     *singles, whole = (
         Run.load(
             site.run(bundle, "evaluate", dataset_dir=pair, weights_file=given, output_dir=f"run{number}")
@@ -82,7 +90,10 @@ def test_flips_mirror_the_patients_left_and_right_however_the_scan_is_stored(sit
         turned = sitk.DICOMOrient(image, "ARI")
         turned.SetMetaData("ITK_FileNotes", image.GetMetaData("descrip"))
         sitk.WriteImage(turned, path)
-    settings = {"dataset_dir": str(cohort), "weights_file": another(site, "p2a_refine", "a")}
+    settings = {
+        "dataset_dir": str(cohort),
+        "weights_file": another(site, "p2a_refine", "a", **anywhere(site)),
+    }
     flipped = Run.load(site.run("p2a_refine", "inference", flip=True, **settings))
 
     with chdir(site.folder):
@@ -193,7 +204,7 @@ def test_a_threshold_belongs_to_exactly_what_was_calibrated(site, pair, cohort, 
     assert site.model("backbone_a2").read_bytes() == before
 
     titles = [each.title for each in load_series([single.folder, run.folder], Options())]
-    assert titles == ["backbone_a2 · migf_nnunet", "backbone_a2 ensemble of 2 · migf_nnunet"]
+    assert titles == ["backbone_a2 · compact", "backbone_a2 ensemble of 2 · compact"]
     earlier = Run.load(run.folder / "_earlier/1")
     assert weights_of(earlier, bundle).provenance.threshold == shared
 

@@ -11,7 +11,7 @@ from analysis.evidence import TARGETS
 from analysis.region_table import run_regions
 from analysis.run import Run
 from cspca.networks import BACKBONES
-from cspca.networks.nnunet import MigfNnUNet
+from cspca.networks.nnunet import Compact
 from cspca.simulator.cohort import write_phantoms
 from cspca.weights import Weights
 from tests.bundles.site import QUICK, edited_copy, refused, table
@@ -52,10 +52,10 @@ def test_each_backbone_goes_through_both_heads(name, fresh, tiny):
 
 
 def test_training_pools_once_leaves_the_backbone_and_keeps_the_best_tune_epoch(site, cohort, monkeypatch):
-    calls, features = [], MigfNnUNet.features
-    monkeypatch.setattr(MigfNnUNet, "features", lambda *args: calls.append(1) or features(*args))
+    calls, features = [], Compact.features
+    monkeypatch.setattr(Compact, "features", lambda *args: calls.append(1) or features(*args))
     run = site.run("p2b_evidence", "train", dataset_dir=cohort, epochs=12, learning_rate=0.003)
-    assert len(calls) == len(table(run / "splits.csv").query("split != 'test' and label == 1"))
+    assert len(calls) == len(list((site.folder / "runs/cache/features").iterdir())) >= 4
     log, weights = pd.read_csv(run / "metrics.csv"), Weights(site.folder / "bundles/p2b_evidence")
     assert log["loss"].iloc[-1] < log["loss"].iloc[0] / 2
     assert weights.provenance.training["kept_epoch"] == log["epoch"][log["tune_loss"].idxmin()]

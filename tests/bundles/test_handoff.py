@@ -119,7 +119,10 @@ def test_a_head_is_under_a_megabyte_of_tensors_and_json(exports):
     content = members(exports / "head.zip")
     assert (exports / "head.zip").stat().st_size < 1e6
     assert {Path(name).suffix for name in content} == {".npy", ".json"}
-    assert sum(np.load(io.BytesIO(data)).size for name, data in content.items() if ".npy" in name) == 89_216
+    assert (
+        sum(np.load(io.BytesIO(data)).size for name, data in content.items() if ".npy" in name)
+        == 27 * 80 * 32 + (32 + 64 + 2 + 2) * 32
+    )
 
 
 def test_nothing_of_the_site_leaves_with_an_export(tmp_path, site, cohort):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -27,7 +28,9 @@ def cached(trained):
 def started(site, bundle, name, steps, **overrides):
     command = site.command(bundle, name, run=json.dumps(steps), **overrides)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, cwd=site.folder, text=True, **pipes) as process:
+    # A test run in the background ignores Ctrl-C, and so would its children.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, cwd=site.folder, text=True, preexec_fn=heed_ctrl_c, **pipes) as process:
         try:
             yield process
         finally:
@@ -102,7 +105,7 @@ def test_a_calibration_made_during_fine_tuning_is_kept(site, cohort, unseen, cac
 def test_a_calibration_never_brings_back_weights_that_were_replaced(site, cohort, cached):
     stale = Weights(site.folder / "bundles/p2a_refine")
     assert stale.provenance
-    site.run("p2a_refine", "train", dataset_dir=cohort, seed=5, run=WITHOUT_EPOCHS, **cached)
+    site.run("p2a_refine", "train", dataset_dir=cohort, seed=5, run=WITHOUT_EPOCHS, recipe="demo", **cached)
     with refused("model.pt: was replaced meanwhile"):
         stale.save_calibration({"threshold": 0.2}, [])
     assert Weights(stale.bundle_root).provenance.seed == 5
@@ -125,7 +128,7 @@ def on_a_mount(site, folder, options, command):
 @pytest.mark.parametrize(("options", "cause"), [("size=64k", "No space left"), ("ro", "Read-only")])
 def test_weights_that_cannot_be_written_are_named(site, cohort, cached, options, cause):
     command = site.command(
-        "p2a_refine", "train", dataset_dir=cohort, run=json.dumps(WITHOUT_EPOCHS), **cached
+        "p2a_refine", "train", dataset_dir=cohort, recipe="demo", run=json.dumps(WITHOUT_EPOCHS), **cached
     )
     said, printed = on_a_mount(site, "bundles/p2a_refine/models", options, command)
     assert said.startswith(f"error: {site.model('p2a_refine')}: cannot be written ({cause}")
@@ -140,7 +143,8 @@ def test_a_full_disk_in_inference_names_the_file(site, unseen, cached):
 
 
 def test_ctrl_c_prints_no_traceback(site, unseen, cached):
-    with started(site, "backbone_a2", "inference", [PAUSE], dataset_dir=unseen, **cached) as process:
+    busy = "$(print('paused', flush=True), [__import__('time').sleep(0.1) for _ in range(600)])"
+    with started(site, "backbone_a2", "inference", [busy], dataset_dir=unseen, **cached) as process:
         await_pause(process)
         process.send_signal(signal.SIGINT)
         assert process.stdout.read() == "Stopped. What was finished is kept.\n"

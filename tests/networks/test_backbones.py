@@ -16,9 +16,11 @@ PARAMETERS = {
     "unet": 31_803_756,
     "mamba": 9_813_222 - 580,
     "migf_mamba": 18_672_478 - 580,
+    "compact": 1_777_478,
 }
 ON_THE_FULL_FIELD = {
     "nnunet": [(32, 32, 128, 128), (64, 16, 64, 64), (128, 8, 32, 32)],
+    "compact": [(16, 32, 128, 128), (32, 16, 64, 64), (64, 8, 32, 32)],
     "unet": [(32, 16, 64, 64), (64, 16, 32, 32), (128, 16, 16, 16)],
     "mamba": [(48, 16, 32, 32), (96, 8, 16, 16), (192, 4, 8, 8)],
 }
@@ -37,7 +39,7 @@ def backbone(name):
 
 def test_size_and_recipe(name, backbone):
     assert sum(each.numel() for each in backbone.parameters()) == PARAMETERS[name]
-    assert backbone.trains_with_modality_dropout == name.startswith("migf")
+    assert backbone.trains_with_modality_dropout == name.startswith(("migf", "compact"))
 
 
 def test_features_of_the_full_field(name):
@@ -52,7 +54,8 @@ def test_features_of_the_full_field(name):
 
 
 def test_every_parameter_learns_on_the_demo_field(backbone):
-    logits = backbone.train().requires_grad_()(torch.randn(1, 3, 8, 24, 24))
+    logits = backbone.train().requires_grad_()(torch.randn(1, 3, 8, 24, 24), with_coarse=True)
+    logits = torch.cat([each.flatten() for each in logits])
     gradients = torch.autograd.grad((logits * torch.randn_like(logits)).sum(), list(backbone.parameters()))
     assert all(each.isfinite().all() for each in gradients)
     assert sum(bool(each.any()) for each in gradients) > 0.9 * len(gradients)

@@ -155,7 +155,7 @@ def test_a_plan_saved_on_windows_finds_its_data_beside_it(tmp_path):
         (json.dumps({"external": {"test": "x"}} | ONE), "cannot use the name 'test'"),
         (json.dumps({"external": {"b": "x"}} | ONE), "which no analysis lists"),
         (json.dumps({"dataset": 3} | ONE), "dataset must be a path"),
-        (json.dumps({"dataset": {"phantoms": 9, "site": "c"}} | ONE), "dataset.site cannot be 'c'"),
+        (json.dumps({"dataset": {"phantoms": 9, "site": "z"}} | ONE), "dataset.site cannot be 'z'"),
         (json.dumps({"settings": {"backbone": {"epoch": 1}}} | ONE), "Did you mean 'epochs'"),
         (json.dumps({"settings": {"backbone": {"epochs": float("nan")}}} | ONE), "NaN is not a number"),
         (json.dumps({"settings": {"all": {"output_dir": "x"}}} | ONE), "cannot set 'output_dir'"),

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from torch.nn import functional as F
 
-from analysis.decision import anchored, tuned_threshold
+from analysis.calibration import tuned_threshold
+from analysis.decision import anchored
 from analysis.grid import Grid
 from analysis.prepared import PreparedStudy
 from cspca.data.dataset import load_dataset

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from analysis.digest import read_regions
+from analysis.region_table import region_thresholds
 from analysis.report import comparison_tables, contrast_tables, detection_tables, evidence_tables, figures
 from analysis.report.figures import Figure
 from analysis.report.series import MeasuredRun, Options, Series, same_cohort
@@ -56,7 +57,7 @@ def _series(study: Study, series: Series, jobs: Sequence[Job]) -> Series:
         run = Run.load(study.folder / str(job.run))
         if not series.runs or same_cohort(run, series.first):
             maps = MapResults({}, {}, positive_without_mask=job.summary["counts"]["positive_without_mask"])
-            measured = job.summary, run.outline_threshold, read_regions(run.folder), run.evidence()
+            measured = job.summary, region_thresholds(run), read_regions(run.folder), run.evidence()
             series.runs.append(MeasuredRun(run, maps, *measured))
     return series
 
