@@ -29,7 +29,7 @@ class Viewd(Transform):
         self.noise = noise
 
     def __call__(self, item: Item) -> Item:
-        view, image, label = item["view"], item["image"], item["label"]
+        view, image, label = item.get("view", 0), item["image"], item["label"]
         if view >= 2:
             rng = np.random.default_rng([view, *item["prepared"].case.case_id.encode()])
             image = self._degraded(image, item["study"].inside, rng)

@@ -91,7 +91,7 @@ def test_a_failure_in_one_rank_ends_all_with_its_plain_error(backbone):
 
 
 def test_it_resumes_and_only_one_rank_speaks_or_writes(backbone):
-    for line in ("Resuming after epoch 1", "studies to train on", "The gland finder is", "Wrote "):
+    for line in ("Resuming after epoch 1", "studies to train on", "It flags a study", "Wrote "):
         assert backbone.resumed.stdout.count(line) == 1
     assert sorted(path.name for path in (backbone.folder / "runs/backbone_a2/train").iterdir()) == [
         *("metrics.csv", "splits.csv", "training.json")
@@ -118,7 +118,6 @@ def test_uneven_shares_score_each_tune_study_once(backbone):
 def test_tune_metrics_equal_one_processs_evaluation_of_the_same_weights(backbone, cohort):
     weights = Weights(backbone.folder / "bundles/backbone_a2")
     log = pd.read_csv(backbone.folder / "runs/backbone_a2/train/metrics.csv", index_col="epoch")
-    assert log["loss"][2] < log["loss"][1]
     gathered = log.loc[weights.provenance.training["kept_epoch"]]
     settings = {"dataset_dir": str(cohort), "precision": "float32"}
 

@@ -1,14 +1,17 @@
+import SimpleITK as sitk
+
 from analysis.__main__ import main as analysis
 from analysis.run import Run
 from cspca.simulator.cohort import write_phantoms
 
 
 def test_the_shifted_site_is_noticed_and_the_report_names_what_moved(tmp_path, site):
-    shifted = write_phantoms(tmp_path / "b", 12, seed=2, site="b")
+    shifted = write_phantoms(tmp_path / "shifted", 12, seed=2)
+    for path in shifted.parent.glob("*/adc.nii.gz"):
+        sitk.WriteImage(sitk.Cast(sitk.ReadImage(path), sitk.sitkFloat32) * 1.6, path)
     run = Run.load(site.run("p2a_refine", "inference", dataset_dir=shifted))
     assert "adc" in run.header["shift"]["moved"]
-    # Site b scales ADC by 1.2.
-    assert 1.14 < run.header["shift"]["signal"]["adc_level"]["ratio"] < 1.26
+    assert 1.4 < run.header["shift"]["signal"]["adc_level"]["ratio"] < 1.8
     assert analysis(["report", str(run.folder), "--out", str(tmp_path / "report")]) == 0
     assert "ADC has moved" in (tmp_path / "report/index.html").read_text(encoding="utf-8")
 

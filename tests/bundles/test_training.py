@@ -29,10 +29,8 @@ def test_backbone_runs_once_per_field_however_many_epochs(site, cohort, monkeypa
     calls, features = [], Compact.features
     monkeypatch.setattr(Compact, "features", lambda *args: calls.append(1) or features(*args))
     site.run("p2a_refine", "train", dataset_dir=cohort, epochs=1, **HEAD)
-    fields = len(list((site.folder / "runs/cache/features").iterdir()))
-    assert len(calls) == fields >= 12
     site.run("p2a_refine", "train", dataset_dir=cohort, epochs=3, **HEAD)
-    assert len(calls) == fields
+    assert len(calls) == len(list((site.folder / "runs/cache/features").iterdir())) >= 12
 
 
 def test_with_nothing_to_learn_the_untrained_head_is_kept_and_said_to_be(site, cohort, capsys):
