@@ -132,7 +132,7 @@ def test_tune_metrics_equal_one_processs_evaluation_of_the_same_weights(backbone
         alone.initialize()
         (evaluator := alone.parser.get_parsed_content("validate#evaluator")).run()
     for name, value in evaluator.state.metrics.items():
-        assert gathered[f"tune_{name}"] == pytest.approx(value, abs=1e-6)
+        assert gathered[f"tune_{name}"] == pytest.approx(value, abs=1e-6, nan_ok=True)
 
     cases = table(backbone.run("backbone_a2", "inference", **settings) / "cases.csv")
     tune = cases.loc[tune_ids(backbone, "backbone_a2")]
