@@ -33,7 +33,7 @@ def train(folder: Path, seconds: float) -> None:
     planning.plan_experiments([NUMBER])
     planning.preprocess([NUMBER], configurations=[CONFIGURATION], num_processes=[1])
     shutil.copy(folder / "splits_final.json", folder / "preprocessed" / DATASET)
-    os.environ["nnUNet_n_proc_DA"] = "0"  # It augments in its own process, as ours do on a CPU.
+    os.environ.update(nnUNet_n_proc_DA="0")  # It augments in its own process, as ours do on a CPU.
     trainer = get_trainer_from_args(DATASET, CONFIGURATION, 0, device=torch.device("cpu"))
     # It plans 12 for such small patches, which would leave a short schedule with very few updates.
     trainer.configuration_manager.configuration["batch_size"] = 2
@@ -70,7 +70,7 @@ def predict(folder: Path) -> None:
 if __name__ == "__main__":
     work = Path(sys.argv[1])
     os.environ |= {f"nnUNet_{name}": str(work / name) for name in ("raw", "preprocessed", "results")}
-    os.environ["nnUNet_compile"] = "false"
+    os.environ.update(nnUNet_compile="false")
     if not (work / "training.json").exists():
         train(work, float(sys.argv[2]))
     predict(work)

@@ -115,7 +115,7 @@ def ours(work: Path, recipe: str, seconds: float) -> tuple[Detector, dict[str, A
             f"recipes#{recipe}#{name}": list(getattr(GRID, name)) for name in ("spacing_mm", "field")
         }
         step_seconds, steps = _time_a_step(config, settings)
-        epochs = max(1, int(0.93 * seconds / step_seconds / steps))  # The rest is for the tune set.
+        epochs = max(1, round(0.93 * seconds / step_seconds / steps))  # The rest is for the tune set.
         stored = json.loads(config.read_text())["recipes"][recipe]
         warmup = max(stored["warmup_epochs"] * epochs / stored["epochs"], 20 / steps)
         settings |= {"epochs": epochs, f"recipes#{recipe}#warmup_epochs": warmup}

@@ -19,7 +19,7 @@ _LIMIT = 4
 def respaced(grid: Grid, spacing_mm: Sequence[float], multiple: int | tuple[int, ...] = 1) -> Grid:
     """A grid with the same axes and middle that covers `grid`."""
     extent = np.multiply(grid.shape, grid.voxel_mm)
-    shape = multiple * np.ceil(np.round(extent / spacing_mm / multiple, 3)).astype(int)
+    shape = np.multiply(multiple, np.ceil(np.round(extent / spacing_mm / multiple, 3))).astype(int)
     middle = tuple(grid.to_lps((np.array(grid.shape) - 1) / 2).tolist())
     return replace(grid, spacing=tuple(spacing_mm[::-1]), origin=middle).sub_grid(-(shape - 1) / 2, shape)
 

@@ -204,6 +204,11 @@ def test_one_scan_is_never_in_two_sets(fresh, cohort, tmp_path):
 
 
 def test_any_real_id_can_be_overridden(site, cohort):
-    overrides = {"train#trainer#max_epochs": 1, "optimizer#lr": 0.25, "recipe": "paper", "false_positive_above": 0.02}
+    overrides = {
+        "train#trainer#max_epochs": 1,
+        "optimizer#lr": 0.25,
+        "recipe": "paper",
+        "false_positive_above": 0.02,
+    }
     log = pd.read_csv(site.run("p2a_refine", "train", dataset_dir=cohort, **overrides) / "metrics.csv")
     assert log["learning_rate"].dropna().tolist() == [0.25]
