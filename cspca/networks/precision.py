@@ -32,11 +32,9 @@ class _TwoSlicesInFloat32(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if (
-            func in (torch.conv3d, torch.conv_transpose3d)
-            and args[0].shape[-3] == 2
-            and torch.is_autocast_enabled("cpu")
-        ):
+        # A frozen backbone is left alone, so that its features are the same whoever computes them.
+        learns = func in (torch.conv3d, torch.conv_transpose3d) and args[1].requires_grad
+        if learns and args[0].shape[-3] == 2 and torch.is_autocast_enabled("cpu"):
             with torch.autocast("cpu", enabled=False):
                 return func(args[0].float(), *args[1:], **kwargs or {}).bfloat16()
         return func(*args, **kwargs or {})

@@ -18,10 +18,10 @@ HELD_OUT = "test"
 PARAMETERS = {
     "migf_nnunet": 9.5e6,
     "nnunet": 7.1e6,
-    "unet": 31.78e6,
+    "unet": 31.8e6,
     "mamba": 9.8e6,
     "migf_mamba": 18.7e6,
-    "compact": 1.8e6,
+    "compact": 1.78e6,
 }
 SCENARIOS = (
     *("ideal", "missing_t2w", "missing_hbv", "missing_adc"),
