@@ -140,7 +140,7 @@ def main() -> None:
     parser.add_argument("--large", type=int, default=5, help="studies in the large-grid cohort")
     options = parser.parse_args()
     commands = Commands(options.work.resolve(), options.studies, options.large)
-    title = "Commands. A small T2W is at most 168x168x20, and a large one 1024x1024x27"
+    title = "Commands. A small T2W has 176 to 288 pixels a side, and a large one 1024x1024x27"
     print_table(title, ["Command", "Studies", *FIGURES], timed(commands, options.only))
 
 
