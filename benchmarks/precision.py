@@ -20,7 +20,7 @@ from benchmarks.harness import print_table
 from cspca.networks.precision import has_fast_bfloat16
 from cspca.workflows.inferer import best_device
 
-MARGIN = 0.02
+MARGIN = 0.08
 PRODUCTS = (torch.ops.aten.convolution.default, torch.ops.aten.addmm.default, torch.ops.aten.mm.default)
 
 

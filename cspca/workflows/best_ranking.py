@@ -7,7 +7,7 @@ from monai.engines import SupervisedEvaluator
 
 from analysis.errors import InputError
 from analysis.metrics import auroc_placements
-from cspca.workflows.selection import MostSpecific, Selection
+from cspca.workflows.selection import HeadSelection, MostSpecific, Selection
 
 _STANDARD_ERRORS = 2
 """What one patient alone contributes to a difference is never more than one standard error of it."""
@@ -34,19 +34,12 @@ def ranks_worse(
     return bool(changes[0].mean() + _STANDARD_ERRORS * error < -tolerance)
 
 
-class BestRanking(Selection):
+class BestRanking(HeadSelection):
     """The latest epoch that the tune set does not show to rank cases worse than its best one.
 
     AUROC is the mean specificity over all matched sensitivities, and the mean sensitivity over all matched
-    specificities, of which `sensitivity_loss` may be lost. Epoch 0 is the untrained head, or `start_from`.
+    specificities, of which `sensitivity_loss` may be lost.
     """
-
-    def __init__(
-        self, evaluator: SupervisedEvaluator, sensitivity_loss: float, start_from: object = None
-    ) -> None:
-        super().__init__(evaluator)
-        self.fine_tuning = start_from is not None
-        self.sensitivity_loss = sensitivity_loss
 
     def is_better(self, candidate: dict[str, float], best: dict[str, float]) -> bool:
         # A head in use is replaced only by one that does at least as well.

@@ -147,8 +147,8 @@ class BestDetection(Selection):
         return f"Kept epoch {self.epoch}. On the tune set, which chose it: {', '.join(shown)}."
 
 
-class MostSpecific(Selection):
-    """The paper's rule. Epoch 0 is the untrained head, which is the backbone itself, or `start_from`."""
+class HeadSelection(Selection):
+    """Epoch 0 is the untrained head, which is the backbone itself, or `start_from`."""
 
     def __init__(
         self, evaluator: SupervisedEvaluator, sensitivity_loss: float, start_from: object = None
@@ -156,6 +156,10 @@ class MostSpecific(Selection):
         super().__init__(evaluator)
         self.fine_tuning = start_from is not None
         self.sensitivity_loss = sensitivity_loss
+
+
+class MostSpecific(HeadSelection):
+    """The paper's rule: the most specific epoch that holds sensitivity at the threshold."""
 
     def _holds_sensitivity(self, candidate: dict[str, float]) -> bool:
         return round(self.history[0]["sensitivity"] - candidate["sensitivity"], 9) <= self.sensitivity_loss

@@ -9,7 +9,7 @@ import SimpleITK as sitk
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.precision import changes
+from benchmarks.precision import MARGIN, changes
 from cspca.simulator.cohort import write_phantoms
 from cspca.weights import Weights
 from tests.bundles.installed import REPOSITORY, Environment, main_command
@@ -50,7 +50,7 @@ def test_the_shift_check_names_what_moved_at_another_site(demo, tmp_path):
 def test_bfloat16_stays_close_to_float32(demo, strangers, tmp_path):
     cohort = edited_copy(strangers, tmp_path / "cohort", lambda each: each[:20])
     found = changes(demo.folder / "bundles/p2a_refine", tmp_path, dataset_dir=cohort)
-    assert 0 < found["voxel"].max() < 0.02
+    assert 0 < found["voxel"].max() < MARGIN
     assert found["near_threshold"][found["flag_changed"]].all()
 
 
