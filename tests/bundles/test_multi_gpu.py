@@ -142,10 +142,10 @@ def test_tune_metrics_equal_one_processs_evaluation_of_the_same_weights(backbone
 
 def test_the_heads_demo_with_fewer_tune_studies_than_ranks(fresh, monkeypatch):
     configs = watched(fresh, "p2a_refine", hard_cases="@hard_cases")
-    settings = {"epochs": 2, "tune_share": 0.01, "false_positive_above": 0.1}
+    settings = {"epochs": 2, "val_interval": 1, "tune_share": 0.01, "false_positive_above": 0.1}
     done = torchrun(fresh, configs, **settings, **{"validate#dataset#data": "$@cohort.items('tune')[:1]"})
     assert done.returncode == 0, done.stdout
-    for line in ("a demo backbone is trained first", "a demo backbone is trained first", "are hard cases"):
+    for line in ("a demo backbone is trained first", "are hard cases"):
         assert done.stdout.count(line) == 1
     first, second = probes(fresh)
     assert [epoch for epoch, _ in first["tuned"]] == [0, 1, 2]
