@@ -12,10 +12,10 @@ from analysis.files import write_json, write_text
 from analysis.region_table import run_regions
 from analysis.run import Run
 from analysis.run_folder import next_earlier_folder
+from analysis.run_header import IDEAL
 from analysis.summary import score_maps, summarise
 
 FORMAT_VERSION = 2
-IDEAL = "ideal"
 # No case id ends in .json, so these are never in a case's way.
 _DIGEST, _REGIONS = "digest.json", "digest-regions.json"
 _SOURCES = ("run.json", "cases.csv", "evidence.csv")
@@ -62,7 +62,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _measure(run: Run) -> dict[str, Any]:
     # A scenario spoils the network's input and not the scan, so no table shows contrast under one.
-    if ideal := (run.header.get("scenario") or IDEAL) == IDEAL:
+    if ideal := run.header.scenario == IDEAL:
         regions = run_regions(run).to_json(orient="table", index=False, double_precision=15)
         write_text(run.folder / _REGIONS, regions)
     left_out = run.cases.drop(run.scored.index)
@@ -71,7 +71,7 @@ def _measure(run: Run) -> dict[str, Any]:
         "summary": _evaluation_summary(run) or summarise(run, score_maps(run)),
         "patients": run.cases["patient_id"].nunique(),
         "left_out": left_out["reason"].where(left_out["status"] != "ok", unscored).to_dict(),
-        "shift": run.header.get("shift"),
+        "shift": run.header.shift,
         "regions_bytes": _size(run.folder / _REGIONS) if ideal else None,
     }
 
@@ -81,4 +81,4 @@ def _evaluation_summary(run: Run) -> dict[str, Any]:
     path, sources = run.folder / "metrics.json", [run.folder / name for name in _SOURCES]
     changed = max(each.stat().st_mtime_ns for each in sources if each.exists())
     current = path.exists() and path.stat().st_mtime_ns >= changed
-    return _read_json(path) if current and run.header["versions"]["cspca"] == version("cspca") else {}
+    return _read_json(path) if current and run.header.versions["cspca"] == version("cspca") else {}

@@ -104,5 +104,10 @@ def numbered(regions: list[Region], shape: tuple[int, ...]) -> np.ndarray:
     return volume
 
 
+def mask_dice(first: np.ndarray, second: np.ndarray) -> float:
+    """The Dice of two boolean volumes, of which at least one has a true voxel."""
+    return float(dice(*map(np.count_nonzero, (first & second, first, second))))
+
+
 def dice(shared: ArrayLike, first_size: ArrayLike, second_size: ArrayLike) -> np.ndarray:
     return 2 * np.asarray(shared) / np.add(first_size, second_size)

@@ -51,7 +51,7 @@ def region_thresholds(run: Run, threshold: float | None = None) -> dict[str, flo
         return {model: run.outline_threshold(model) for model in run.models}
     if not 0 < threshold < 1:
         raise InputError(f"the threshold must be a probability between 0 and 1, not {threshold}")
-    if threshold < (lowest := run.header.get("lowest_threshold", 0)):
+    if threshold < (lowest := run.header.lowest_threshold):
         raise InputError(
             f"{run.folder}: holds every detection above {lowest} only; "
             f"import the maps again with --threshold {threshold}"
@@ -70,7 +70,7 @@ def run_regions(run: Run, threshold: float | None = None) -> pd.DataFrame:
         logits = {model: run.logits(str(case_id), model) for model in run.models}
         known = {"case_id": case_id, "patient_id": case["patient_id"], "label": case["label"]}
         seed = case_seed(str(case_id))
-        rows += [known | row for row in _rows(study, logits, thresholds, run.header["min_volume_mm3"], seed)]
+        rows += [known | row for row in _rows(study, logits, thresholds, run.header.min_volume_mm3, seed)]
     return pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
 
 

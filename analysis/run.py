@@ -4,9 +4,9 @@ import os
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import nibabel as nib
 import numpy as np
@@ -19,7 +19,8 @@ from analysis.evidence_metrics import NUMBER_COLUMNS, TEXT_COLUMNS
 from analysis.files import read_table
 from analysis.nifti import GZIP_ERRORS, read_voxels
 from analysis.prepared import PreparedStudy
-from analysis.run_folder import MOVED_TO, PREFIXES, TRAINED, TUNED, UNKNOWN, case_folder, read_header
+from analysis.run_folder import PREFIXES, TRAINED, TUNED, UNKNOWN, case_folder
+from analysis.run_header import INFERENCE, RunHeader
 
 _NUMERIC = ("label", "score", "flagged", "bare_score", "bare_flagged", "phantom", "demo_weights")
 
@@ -27,28 +28,29 @@ _NUMERIC = ("label", "score", "flagged", "bare_score", "bare_flagged", "phantom"
 @dataclass(frozen=True, eq=False)
 class Run:
     folder: Path
-    header: dict[str, Any]
-    """The content of `run.json`."""
+    header: RunHeader
     cases: pd.DataFrame
     """`cases.csv`, indexed by case id. An unknown label, or a failed case's score, is NaN."""
 
     @classmethod
     def load(cls, folder: Path | str) -> Self:
         folder = Path(folder)
-        header = read_header(folder)
-        if MOVED_TO in header:
-            raise InputError(f"{folder}: this run has moved to {folder / header[MOVED_TO]}")
-        if not header["complete"]:
+        header = RunHeader.read(folder)
+        if header.moved_to:
+            raise InputError(f"{folder}: this run has moved to {folder / header.moved_to}")
+        if not header.complete:
             raise InputError(f"{folder}: this run is still going, or was stopped before it finished")
         path = folder / "cases.csv"
-        cases = _read_numbers(path, ["case_id", "patient_id", "label", "status", "score", *header["strata"]])
+        cases = _read_numbers(path, ["case_id", "patient_id", "label", "status", "score", *header.strata])
         if len(repeated := cases["case_id"][cases["case_id"].duplicated()]):
             raise InputError(f"{path}: case {repeated.iloc[0]} is listed twice")
-        if "seen" in header["strata"]:  # A manifest's column, from before the name was a result's.
+        if "seen" in header.strata:  # A manifest's column, from before the name was a result's.
             cases = cases.rename(columns={"seen": "manifest_seen"})
-            header["strata"] = ["manifest_seen" if name == "seen" else name for name in header["strata"]]
+            header = replace(
+                header, strata=["manifest_seen" if name == "seen" else name for name in header.strata]
+            )
         # Runs without these columns: evaluation refused seen patients, but inference never looked.
-        unrecorded = {"seen": UNKNOWN if header.get("kind") == "inference" else ""}
+        unrecorded = {"seen": UNKNOWN if header.kind == INFERENCE else ""}
         unrecorded |= {"missing_sequences": "", "computed_sequences": ""}
         cases = cases.assign(**{name: cell for name, cell in unrecorded.items() if name not in cases})
         return cls(folder, header, cases.set_index("case_id"))
@@ -56,12 +58,12 @@ class Run:
     @property
     def threshold(self) -> float:
         """The probability above which a region flags its case."""
-        return self.header["threshold"]
+        return self.header.threshold
 
     @property
     def bare_threshold(self) -> float:
         """The same for the backbone under a head."""
-        return self.header.get("bare_threshold", self.threshold)
+        return self.header.decision("bare").threshold
 
     def outline_threshold(self, model: str = "model") -> float:
         """Where a model's regions are outlined. A high case threshold would leave only their cores."""
@@ -77,7 +79,7 @@ class Run:
     @property
     def strata(self) -> list[str]:
         """The columns of `cases` that came from the manifest."""
-        return self.header["strata"]
+        return self.header.strata
 
     @property
     def phantom(self) -> bool:
@@ -101,7 +103,7 @@ class Run:
         return _read_numbers(path, columns, NUMBER_COLUMNS) if path.exists() else None
 
     def study(self, case_id: str) -> PreparedStudy:
-        prepared_dir = self.folder / self.header["prepared_dir"]
+        prepared_dir = self.folder / self.header.prepared_dir
         path = prepared_dir / str(self.cases.loc[case_id, "prepared"])
         if not path.exists():
             raise InputError(

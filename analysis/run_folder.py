@@ -1,20 +1,10 @@
-"""The names and the header of a run folder, which its writer and its reader share."""
+"""The names in a run folder, which its writer and its reader share."""
 
-import json
 import re
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-from analysis.errors import InputError
-
-FORMAT = "cspca run"
-FORMAT_VERSION = 1
 EARLIER = "_earlier"
-MOVED_TO = "moved_to"
-"""In the header of a run whose copy under `_earlier` is whole, while its files here are being removed."""
-IMPORTED = "imported"
-"""The `kind` of a run made from another detector's maps."""
 PREFIXES = {"model": "", "bare": "bare_"}
 """What each model's columns and files start with. Only a refined run has a bare backbone."""
 RUN_FILES = ("cases.csv", "metrics.json", "regions.csv", "evidence.csv", "tune.csv", "run.json")
@@ -53,21 +43,3 @@ def next_earlier_folder(run: Path) -> Path:
 def stratum_column(name: str) -> str:
     """A manifest column's name in `cases.csv`, where it must not hide a result."""
     return f"manifest_{name}" if _RESERVED_COLUMN.fullmatch(name) else name
-
-
-def read_header(folder: Path) -> dict[str, Any]:
-    path = folder / "run.json"
-    if not path.is_file():
-        raise InputError(f"{folder}: not a run folder, as it holds no run.json")
-    try:
-        header = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path}: damaged, or not written by cspca ({error})") from error
-    if not isinstance(header, dict) or header.get("format") != FORMAT:
-        raise InputError(f"{path}: not written by cspca")
-    if header["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"{path}: written by a newer release of cspca (format {header['format_version']}; "
-            f"this one reads up to {FORMAT_VERSION}). Upgrade cspca"
-        )
-    return header

@@ -3,36 +3,21 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from importlib.metadata import version
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
-from analysis.decision import MIN_VOLUME_MM3, critical_threshold, detections, min_voxels
-from analysis.errors import InputError
+from analysis.errors import InputError, UndefinedError
 from analysis.files import read_table, write_json, write_table, written_whole
-from analysis.findings import Explain, describe_findings, detection_map
 from analysis.folders import claim, keep_aside, release
-from analysis.masks import bounding_box
 from analysis.prepared import PreparedStudy
-from analysis.run_folder import (
-    CASE_FILES,
-    FORMAT,
-    FORMAT_VERSION,
-    MOVED_TO,
-    PREFIXES,
-    RESULT_COLUMNS,
-    RUN_FILES,
-    case_folder,
-    read_header,
-    stratum_column,
-)
-from analysis.scan_map import probability_on_scan
+from analysis.run_folder import CASE_FILES, PREFIXES, RESULT_COLUMNS, RUN_FILES, case_folder, stratum_column
+from analysis.run_header import RunHeader
 from analysis.sequences import sequence_marks
+from analysis.verdict import Explain, ImportedVerdict, Verdict
 
 DEMO_MARK = "cspca DEMO: phantom weights, not a clinical result"
 
@@ -52,96 +37,51 @@ class CaseInfo:
 
 
 class RunWriter:
-    """Decisions are made on the prepared grid; maps are written on the scan's own grid.
+    """Decides each case as `header` says. No other run can start in the folder until this one is finished.
 
-    `threshold` is a probability, and serves the bare backbone too unless that has its own.
-    `description` goes into `run.json`. A case that cannot be recorded is
-    marked as failed, and listed in `failures` with the reason. No other run can start in the folder until
-    this one is finished.
+    A case that cannot be recorded is marked as failed, and listed in `failures` with the reason.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        prepared_dir: Path,
-        *,
-        threshold: float,
-        bare_threshold: float | None = None,
-        min_volume_mm3: float = MIN_VOLUME_MM3,
-        demo_weights: bool = False,
-        description: Mapping[str, Any],
-    ) -> None:
-        if not 0 <= threshold <= 1:
-            raise InputError(f"the threshold must be a probability between 0 and 1, not {threshold}")
+    def __init__(self, folder: Path, prepared_dir: Path, header: RunHeader) -> None:
         self.folder = folder
-        self.threshold_logit = float(special.logit(float(threshold)))
-        bare_threshold = threshold if bare_threshold is None else bare_threshold
-        self.cuts = {"": self.threshold_logit, "bare_": float(special.logit(float(bare_threshold)))}
-        self.min_volume_mm3 = min_volume_mm3
-        self.demo_weights = demo_weights
+        self.decisions = {prefix: header.decision(model) for model, prefix in PREFIXES.items()}
+        self.header = replace(
+            header,
+            prepared_dir=Path(os.path.relpath(prepared_dir.resolve(), folder.resolve())).as_posix(),
+            bare_threshold=header.decision("bare").threshold,
+        )
         self.rows: list[dict[str, Any]] = []
         self.failures: dict[str, str] = {}
-        versions = {name: version(name) for name in ("cspca", "numpy", "scipy", "picai_eval")}
-        own = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "complete": False,
-            "prepared_dir": Path(os.path.relpath(prepared_dir.resolve(), folder.resolve())).as_posix(),
-            "threshold": float(threshold),
-            "bare_threshold": float(bare_threshold),
-            "min_volume_mm3": min_volume_mm3,
-            "demo_weights": demo_weights,
-            "versions": versions | description.get("versions", {}),
-        }
-        self.header = own | {key: value for key, value in description.items() if key not in own}
         _refuse_foreign_files(folder)
         self._lock = claim(folder)
         _make_room(folder)
-        write_json(folder / "run.json", self.header)
+        self.header.write(folder)
 
     def add(
         self,
         case: CaseInfo,
         study: PreparedStudy,
         prepared_name: str,
-        logits: np.ndarray,
-        bare_logits: np.ndarray | None = None,
-        *,
+        *log_odds: np.ndarray,
         explain: Explain | None = None,
-    ) -> None:
-        """Record one case from its lesion log-odds on the prepared grid. `explain` adds to its findings."""
-        maps = {
-            prefix: np.where(study.inside, each, -np.inf).astype(np.float32)
-            for prefix, each in zip(PREFIXES.values(), (logits, bare_logits), strict=True)
-            if each is not None
-        }
-        if not all((each < np.inf).all() for each in maps.values()):
-            self.add_failure(case, "the network's output holds NaN or infinity")
-        elif self._claim_folder(case, maps):
-            min_size = min_voxels(study.grid.voxel_mm3, self.min_volume_mm3)
-            scores = {prefix: critical_threshold(each, min_size) for prefix, each in maps.items()}
-            for prefix, each in maps.items():
-                grids = study.grid, study.scan_grid
-                probability = probability_on_scan(each, scores[prefix], *grids, self.min_volume_mm3)
-                self._write_map(case, study, f"{prefix}probability", probability)
-            self._record(case, study, prepared_name, maps[""], scores, explain)
+    ) -> Verdict | None:
+        """Record a case from the model's log-odds, then the bare backbone's if any. `None` if it fails."""
+        try:
+            verdicts = {
+                prefix: decision(values, study, explain)
+                for (prefix, decision), values in zip(self.decisions.items(), log_odds, strict=False)
+            }
+        except UndefinedError as error:
+            self.add_failure(case, str(error))
+            return None
+        return verdicts[""] if self._record(case, prepared_name, verdicts) else None
 
     def add_imported(self, case: CaseInfo, study: PreparedStudy, probability: np.ndarray) -> None:
-        """Record another detector's map on `study.scan_grid` unchanged, scored over the whole scan.
-
-        The prepared grid must be a box of the scan's own voxels that holds every detection. The study is
-        saved beside the map, so the writer's `prepared_dir` must be its `folder`.
-        """
-        logits = _log_odds(study.grid.take(probability, study.scan_grid, nearest=True))
-        if self._claim_folder(case, {"": logits}):
-            prepared = case_folder(self.folder, case.case_id) / "prepared.npz"
+        """Record another detector's map. The study is saved beside it, so `prepared_dir` must be `folder`."""
+        prepared = case_folder(self.folder, case.case_id) / "prepared.npz"
+        verdict = ImportedVerdict(self.decisions[""], study, probability)
+        if self._record(case, prepared.relative_to(self.folder).as_posix(), {"": verdict}):
             study.save(prepared)
-            self._write_map(case, study, "probability", probability)
-            min_size = min_voxels(study.grid.voxel_mm3, self.min_volume_mm3)
-            signal = probability[bounding_box(probability)]
-            level = max(critical_threshold(signal, min_size), 0) if signal.size else 0
-            scores = {"": float(_log_odds(np.array(level, dtype=np.float32)))}
-            self._record(case, study, prepared.relative_to(self.folder).as_posix(), logits, scores)
 
     def add_failure(self, case: CaseInfo, reason: str) -> None:
         self.failures[case.case_id] = reason
@@ -149,15 +89,14 @@ class RunWriter:
             case, status="failed", reason=reason, missing_sequences=" ".join(case.unnamed_sequences)
         )
 
-    def finish(self, extra: Mapping[str, Any] | None = None, then: Callable[[], None] | None = None) -> None:
-        """`extra` adds keys to `run.json`, and changes none. `then` runs before another run can start."""
+    def finish(self, shift: dict[str, Any] | None = None, then: Callable[[], None] | None = None) -> None:
+        """Mark the run as complete. `then` runs before another run can start."""
         present = dict.fromkeys(column for row in self.rows for column in row)
         strata = [column for column in present if column not in RESULT_COLUMNS]
         results = [name for name in RESULT_COLUMNS if name in present or not name.startswith("bare_")]
         table = pd.DataFrame(self.rows, columns=results + strata, dtype=object)
         write_table(self.folder / "cases.csv", table)
-        added = {key: value for key, value in (extra or {}).items() if key not in self.header}
-        write_json(self.folder / "run.json", self.header | added | {"complete": True, "strata": strata})
+        replace(self.header, complete=True, strata=strata, shift=shift).write(self.folder)
         if then is not None:
             then()
         release(self._lock)
@@ -177,59 +116,40 @@ class RunWriter:
 
     def _write_map(self, case: CaseInfo, study: PreparedStudy, name: str, values: np.ndarray) -> None:
         path = case_folder(self.folder, case.case_id) / f"{name}.nii.gz"
-        marks = [DEMO_MARK] * self.demo_weights + [
+        marks = [DEMO_MARK] * self.header.demo_weights + [
             f"{kind.removesuffix('_sequences')} {' '.join(names).upper()}"
             for kind, names in sequence_marks(study).items()
             if names
         ]
         study.scan_grid.write_nifti(path, values, "; ".join(marks))
 
-    def _record(
-        self,
-        case: CaseInfo,
-        study: PreparedStudy,
-        prepared: str,
-        logits: np.ndarray,
-        scores: dict[str, float],
-        explain: Explain | None = None,
-    ) -> None:
-        regions = detections(
-            logits, self.threshold_logit, min_voxels(study.grid.voxel_mm3, self.min_volume_mm3)
-        )
-        self._write_map(case, study, "detection", detection_map(regions, logits, study.grid, study.scan_grid))
+    def _record(self, case: CaseInfo, prepared: str, verdicts: dict[str, Verdict]) -> bool:
+        if not self._claim_folder(case, {prefix: verdict.log_odds for prefix, verdict in verdicts.items()}):
+            return False
+        own, study = verdicts[""], verdicts[""].study
+        results: dict[str, float] = {}
+        for prefix, verdict in verdicts.items():
+            self._write_map(case, study, f"{prefix}probability", verdict.probability)
+            results |= {f"{prefix}score": verdict.score, f"{prefix}flagged": int(verdict.flagged)}
+        self._write_map(case, study, "detection", own.detection)
         write_json(
             case_folder(self.folder, case.case_id) / "findings.json",
-            {
-                "case_id": case.case_id,
-                "flagged": bool(regions),
-                "demo_weights": self.demo_weights,
-                "phantom": study.phantom,
-                **sequence_marks(study),
-                "notes": study.notes,
-                "findings": describe_findings(regions, logits, study.grid, explain),
-            },
+            {"case_id": case.case_id, "demo_weights": self.header.demo_weights, **own.described()},
         )
-        decision: dict[str, float] = {}
-        for prefix, score in scores.items():
-            decision |= {f"{prefix}score": score, f"{prefix}flagged": int(score > self.cuts[prefix])}
         marks = {kind: " ".join(names) for kind, names in sequence_marks(study).items()}
-        self._add_row(case, status="ok", **decision, **marks, phantom=int(study.phantom), prepared=prepared)
+        self._add_row(case, status="ok", **results, **marks, phantom=int(study.phantom), prepared=prepared)
+        return True
 
     def _add_row(self, case: CaseInfo, **outcome: Any) -> None:
         row = {"case_id": case.case_id, "patient_id": case.patient_id, "label": case.label, "seen": case.seen}
         strata = {stratum_column(name): value for name, value in case.strata.items()}
-        self.rows.append(row | outcome | {"demo_weights": int(self.demo_weights)} | strata)
-
-
-def _log_odds(probability: np.ndarray) -> np.ndarray:
-    """Certainty gets a finite value, above that of every other float32 probability."""
-    return special.logit(np.minimum(probability.astype(float), 1 - 2.0**-25)).astype(np.float32)
+        self.rows.append(row | outcome | {"demo_weights": int(self.header.demo_weights)} | strata)
 
 
 def _refuse_foreign_files(folder: Path) -> None:
     if taken := [folder / name for name in RUN_FILES if (folder / name).exists()]:
         try:
-            read_header(folder)
+            RunHeader.read(folder)
         except InputError as error:
             raise InputError(
                 f"{taken[-1]} would be overwritten; choose another output folder ({error})"
@@ -243,21 +163,21 @@ def _make_room(folder: Path) -> None:
     """
     if not (folder / "run.json").exists():
         return
-    header, case_dirs = read_header(folder), _case_folders(folder)
+    header, case_dirs = RunHeader.read(folder), _case_folders(folder)
     paths = [case_dir / name for case_dir in case_dirs for name in CASE_FILES]
     paths = [path for path in (*paths, *(folder / name for name in RUN_FILES[:-1])) if path.exists()]
-    if MOVED_TO not in header:
-        prepared_dir = "." if header["prepared_dir"] == "." else f"../../{header['prepared_dir']}"
-        aside = keep_aside(folder, paths, {"run.json": header | {"prepared_dir": prepared_dir}})
-        header |= {"complete": False, MOVED_TO: aside.relative_to(folder).as_posix()}
-        write_json(folder / "run.json", header)
+    if not (moved_to := header.moved_to):
+        prepared_dir = "." if header.prepared_dir == "." else f"../../{header.prepared_dir}"
+        aside = keep_aside(folder, paths, {"run.json": asdict(replace(header, prepared_dir=prepared_dir))})
+        moved_to = aside.relative_to(folder).as_posix()
+        replace(header, complete=False, moved_to=moved_to).write(folder)
     for path in paths:
-        if (folder / header[MOVED_TO] / path.relative_to(folder)).exists():
+        if (folder / moved_to / path.relative_to(folder)).exists():
             path.unlink()
     for case_dir in case_dirs:
         if not any(case_dir.iterdir()):
             case_dir.rmdir()
-    logger.info("The earlier run is kept in %s", folder / header[MOVED_TO])
+    logger.info("The earlier run is kept in %s", folder / moved_to)
 
 
 def _case_folders(run: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""A model's map on the scan's own grid, made so that it gives the case's score to whoever scores it there."""
+"""A model's maps on the scan's own grid, made so that they give the same result when scored there."""
 
 import heapq
 
@@ -7,7 +7,7 @@ from scipy import special
 
 from analysis.decision import critical_threshold, detections, min_voxels
 from analysis.grid import Grid
-from analysis.masks import components
+from analysis.masks import CORNERS_TOUCH, Region, bounding_box, components, numbered
 
 _NEIGHBOURS = np.concatenate([np.eye(3, dtype=int), -np.eye(3, dtype=int)])
 
@@ -33,6 +33,28 @@ def probability_on_scan(
             voxels = _grown(part, tuple(places[part[tuple(places.T)].argmax()].tolist()), min_size)
             part[voxels] = np.maximum(part[voxels], level)
     return probability
+
+
+def numbers_on_scan(regions: list[Region], logits: np.ndarray, grid: Grid, scan_grid: Grid) -> np.ndarray:
+    """Each region's place in the list, counted from 1."""
+    numbers = np.zeros(scan_grid.shape, dtype=np.uint16)
+    box = scan_grid.box_around(grid)
+    part, target = numbers[box], scan_grid.cropped(box)
+    part[:] = target.take(numbered(regions, grid.shape), grid, nearest=True)
+    for number, region in enumerate(regions, start=1):
+        # A small region can fall between a coarser scan's voxel centres, so its peak claims a voxel.
+        position = grid.to_lps(region.indices[region.values(logits).argmax()])
+        voxel = tuple(np.clip(target.to_indices(position).round().astype(int), 0, np.subtract(part.shape, 1)))
+        part[voxel] = min(part[voxel] or number, number)
+    return numbers
+
+
+def detection_on_scan(numbers: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+    """To picai_eval, findings that touch at a corner are one candidate, which must have one value."""
+    detection, box = np.zeros(numbers.shape, dtype=np.float32), bounding_box(numbers)
+    for candidate in components(numbers[box] > 0, structure=CORNERS_TOUCH) if len(peaks) else ():
+        detection[box][candidate.box][candidate.mask] = peaks[candidate.values(numbers[box]) - 1].max()
+    return detection
 
 
 def _rounded_up(probability: float) -> float:

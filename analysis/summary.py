@@ -10,11 +10,12 @@ from analysis import evidence_metrics, metrics, picai
 from analysis.errors import UndefinedError, attempt
 from analysis.evidence import TARGETS
 from analysis.files import write_json
-from analysis.masks import bounding_box, dice
+from analysis.masks import bounding_box, mask_dice
 from analysis.prepared import PreparedStudy
 from analysis.regions import lesions
 from analysis.run import Run
-from analysis.run_folder import CALIBRATED, IMPORTED, UNKNOWN
+from analysis.run_folder import CALIBRATED, UNKNOWN
+from analysis.run_header import IMPORTED
 
 METRIC_NAMES = {
     "case_auroc": "Case AUROC",
@@ -68,7 +69,7 @@ def score_maps(run: Run) -> MapResults:
                 results.positive_without_mask += 1
                 continue
             lesion = np.zeros(study.scan_grid.shape, dtype=bool)
-        if run.header.get("kind") != IMPORTED:
+        if run.header.kind != IMPORTED:
             results.shares_in_field += _shares_in_field(study, lesion)
         for model in run.models:
             probability = run.probability(case_id, model)
@@ -77,7 +78,7 @@ def score_maps(run: Run) -> MapResults:
             results.matches[model].append(picai.match_lesions(probability, truth))
             if truth.any():
                 found = probability > np.float64(run.outline_threshold(model))
-                results.dice[model].append(float(dice(*map(np.count_nonzero, (found[truth], found, truth)))))
+                results.dice[model].append(mask_dice(found, truth))
     return results
 
 
@@ -100,7 +101,7 @@ def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
         "dice_threshold": run.outline_threshold(),
         "extraction": picai.EXTRACTION,
         "phantom": run.phantom,
-        "demo_weights": run.header["demo_weights"],
+        "demo_weights": run.header.demo_weights,
         "counts": {
             "cases": len(run.cases),
             "positive": int((labels == 1).sum()),
@@ -123,7 +124,7 @@ def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
         "models": {model: _model_metrics(run, maps, model) for model in run.models},
     }
     if (rows := run.evidence()) is not None:
-        counts = {"variant": run.header.get("variant"), "counts": evidence_metrics.evidence_counts(rows)}
+        counts = {"variant": run.header.variant, "counts": evidence_metrics.evidence_counts(rows)}
         summary["evidence"] = counts | _with_reasons(evidence_metrics.evidence_metrics(rows))
     return summary
 

@@ -7,10 +7,9 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
-from analysis.masks import dice
+from analysis.masks import mask_dice
 from cspca.data.geometry import resampled
 from cspca.data.images import read_volume
 from cspca.data.sources import Source
@@ -32,23 +31,19 @@ def real_scans(data: Path) -> dict[str, Scan]:
     }
 
 
-def overlap(found: np.ndarray, truth: np.ndarray) -> float:
-    return float(dice((found & truth).sum(), found.sum(), truth.sum()))
-
-
 def measured(scans: dict[str, Scan]) -> pd.DataFrame:
     rows, finder = {}, shipped_finder()
     for name, (scan, gland, zones, peripheral) in scans.items():
         t2w, start = read_volume(Source(scan)), time.perf_counter()
         found = finder.zones(t2w)
         rows[name] = {"seconds": time.perf_counter() - start}
-        rows[name]["gland"] = overlap(
+        rows[name]["gland"] = mask_dice(
             found > 0, resampled(read_volume(Source(gland)), t2w.grid, nearest=True) > 0
         )
         if zones:
             truth = resampled(read_volume(Source(zones)), t2w.grid, nearest=True)
-            rows[name]["peripheral_zone"] = overlap(found == 1, truth == peripheral)
-            rows[name]["inner_gland"] = overlap(found == 2, truth == 3 - peripheral)
+            rows[name]["peripheral_zone"] = mask_dice(found == 1, truth == peripheral)
+            rows[name]["inner_gland"] = mask_dice(found == 2, truth == 3 - peripheral)
     return pd.DataFrame(rows).T
 
 

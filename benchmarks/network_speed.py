@@ -15,8 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.harness import Job, compare, print_table
 from cspca.networks import RefinedNetwork, build_backbone
+from cspca.networks.allocator import reuse_freed_memory
 from cspca.networks.precision import has_fast_bfloat16
-from cspca.workflows.allocator import reuse_freed_memory
 from cspca.workflows.feature_cache import FeatureCache
 from cspca.workflows.inferer import FieldInferer, best_device
 from cspca.workflows.losses import BackboneLoss, RefinementLoss

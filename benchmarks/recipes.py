@@ -28,14 +28,14 @@ from analysis import picai
 from analysis.files import write_json
 from analysis.prepared import SEQUENCES, PreparedStudy
 from benchmarks.nnunet_peer import DATASET
-from cspca.commands.init import BUNDLES
 from cspca.data.cohort import prepare_cohort
 from cspca.data.dataset import load_dataset
 from cspca.data.preparation import Preparation
 from cspca.networks import build_backbone
+from cspca.networks.allocator import reuse_freed_memory
+from cspca.runner.bundles import BUNDLES
 from cspca.simulator.cohort import write_phantoms
 from cspca.weights import Weights
-from cspca.workflows.allocator import reuse_freed_memory
 from cspca.workflows.cohorts import TrainingCohort
 from cspca.workflows.inferer import FieldInferer, lesion_maps
 from cspca.workflows.transforms import NormaliseSequencesd
@@ -131,13 +131,8 @@ def ours(work: Path, recipe: str, seconds: float) -> tuple[Detector, dict[str, A
     @torch.no_grad()
     def detect(_name: str, study: PreparedStudy) -> np.ndarray:
         item = NormaliseSequencesd()({"study": study, "preparation": weights.preparation})
-        return special.expit(
-            lesion_maps(
-                FieldInferer(GRID.field)(item["image"][None], network),
-                item["study"],
-                item["preparation"].findings_within_mm,
-            )[0]
-        )
+        values = lesion_maps(FieldInferer(GRID.field)(item["image"][None], network))[0]
+        return special.expit(weights.decision()(values, study).log_odds)
 
     return detect, json.loads((root / "training.json").read_text())
 

@@ -30,12 +30,12 @@ from analysis.masks import dice
 from analysis.prepared import PreparedStudy
 from analysis.regions import lesions
 from analysis.scan_map import probability_on_scan
-from cspca.commands.init import BUNDLES
 from cspca.data.digests import text_digest
 from cspca.networks import RefinedNetwork, build_backbone
+from cspca.networks.allocator import reuse_freed_memory
+from cspca.runner.bundles import BUNDLES
 from cspca.simulator.cohort import write_phantoms
 from cspca.weights import BackboneWithin, Weights
-from cspca.workflows.allocator import reuse_freed_memory
 from cspca.workflows.cohorts import RunCohort
 from cspca.workflows.inferer import FieldInferer, lesion_maps
 from cspca.workflows.transforms import LoadStudyd, NormaliseSequencesd
@@ -148,11 +148,9 @@ def measure(heads: dict[str, Weights], cohort: RunCohort) -> dict[str, Results]:
     }
     for case in tqdm(cohort.items(), desc="Measuring", unit="study"):
         item = NormaliseSequencesd()(LoadStudyd()(case))
-        maps = lesion_maps(
-            inferer(item["image"][None], predict), item["study"], item["preparation"].findings_within_mm
-        )
-        for result, logits in zip(results.values(), maps, strict=True):
-            result.add(item["study"], logits)
+        maps = lesion_maps(inferer(item["image"][None], predict))
+        for result, values in zip(results.values(), maps, strict=True):
+            result.add(item["study"], first.decision()(values, item["study"]).log_odds)
     return results
 
 

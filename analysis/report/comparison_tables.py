@@ -182,7 +182,7 @@ def between_models(everything: list[Series]) -> Table:
     """Every pair of results that share their cases and their scenario."""
     rows = []
     for first, second in combinations(everything, 2):
-        scenarios = {series.first.header.get("scenario") or "ideal" for series in (first, second)}
+        scenarios = {series.first.header.scenario for series in (first, second)}
         if len(scenarios) == 1 and same_cohort(first.first, second.first):
             tables = pair_cases({str(each.run.folder): each.run.cases for each in first.runs + second.runs})
             scores = np.split(np.array([table["score"] for table in tables]), [len(first.runs)])

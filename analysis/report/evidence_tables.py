@@ -19,7 +19,7 @@ def by_variant(everything: list[Series]) -> list[Series]:
 def comparable(first: Series, second: Series) -> bool:
     """Whether two results may differ in their variant, and in nothing else that bears on its error."""
     headers = first.first.header, second.first.header
-    agree = all(headers[0].get(key) == headers[1].get(key) for key in ("backbone", "scenario"))
+    agree = len({(header.backbone, header.scenario) for header in headers}) == 1
     return agree and same_cohort(first.first, second.first)
 
 

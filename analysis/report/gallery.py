@@ -8,14 +8,11 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from analysis.masks import Region, bounding_box
-from analysis.prepared import SEQUENCES, PreparedStudy
+from analysis.key_images import grey_levels, view_through
+from analysis.prepared import SEQUENCES
 from analysis.region_table import FALSE_POSITIVE_KINDS, false_positives_in
 from analysis.report.series import MeasuredRun, Series
 from analysis.suppression import GONE
-
-_MARGIN_MM = 8
-_ADC_WINDOW = (0, 2500)
 
 
 @dataclass(frozen=True)
@@ -51,9 +48,9 @@ def gallery(series: Series) -> list[Exhibit]:
 def _exhibit(measured: MeasuredRun, row: dict[Any, Any]) -> Exhibit:
     run, model = measured.run, "model" if row["region"] == FALSE_POSITIVE_KINDS["model"] else "bare"
     study, logits = run.study(row["case_id"]), run.logits(row["case_id"], model)
-    found = false_positives_in(study, logits, measured.region_thresholds[model], run.header["min_volume_mm3"])
+    found = false_positives_in(study, logits, measured.region_thresholds[model], run.header.min_volume_mm3)
     region = found[row["number"] - 1]
-    view = _view(study, region)
+    view = view_through(study, region)
     masks = {"gland": study.gland, "lesion": study.lesion, "suspect": region.full(study.grid.shape)}
     outlines = {name: _outline(mask[view] > 0) for name, mask in masks.items() if mask is not None}
     slices = {name: _png(name, signal[view]) for name, signal in study.signal.items()}
@@ -61,25 +58,9 @@ def _exhibit(measured: MeasuredRun, row: dict[Any, Any]) -> Exhibit:
     return Exhibit(row, slices, outlines, rows, columns, columns * column_mm / (rows * row_mm))
 
 
-def _view(study: PreparedStudy, region: Region) -> tuple[Any, ...]:
-    """The region's widest slice, cut to a square around it and the gland as far as the grid allows."""
-    level = region.box[0].start + int(region.mask.sum(axis=(1, 2)).argmax())
-    _, *sides = bounding_box(np.logical_or(study.gland, region.full(study.grid.shape)))
-    steps = study.grid.voxel_mm[1:]
-    half_mm = (
-        max((side.stop - side.start) * step for side, step in zip(sides, steps, strict=True)) / 2 + _MARGIN_MM
-    )
-    window = []
-    for side, step in zip(sides, steps, strict=True):
-        middle, half = (side.start + side.stop) // 2, round(half_mm / step)
-        window.append(slice(max(middle - half, 0), middle + half))
-    return (level, *window)
-
-
 def _png(sequence: str, plane: np.ndarray) -> bytes:
-    low, high = _ADC_WINDOW if sequence == "adc" else np.percentile(plane, [0.5, 99.8])
     picture = io.BytesIO()
-    Image.fromarray(np.interp(plane, (low, high), (0, 255)).astype(np.uint8)).save(picture, format="png")
+    Image.fromarray(grey_levels(sequence, plane)).save(picture, format="png")
     return picture.getvalue()
 
 

@@ -59,7 +59,7 @@ class MeasuredRun:
 
     @property
     def name(self) -> str:
-        seed = self.run.header.get("seed")
+        seed = self.run.header.seed
         return self.folder_name if seed is None else f"seed {seed}"
 
 
@@ -79,24 +79,24 @@ class Series:
     def title(self) -> str:
         header = self.first.header
         parts = [
-            header.get("model") or self.first.folder.resolve().name,
+            header.model or self.first.folder.resolve().name,
             self.variant,
             _objective(self.first),
-            header.get("backbone"),
+            header.backbone,
         ]
-        parts += [header.get("scenario") if header.get("scenario") != "ideal" else None]
-        parts += [None if header.get("fold") is None else f"fold {header['fold']}"]
+        parts += [header.scenario if header.scenario != "ideal" else None]
+        parts += [None if header.fold is None else f"fold {header.fold}"]
         return " · ".join(str(part) for part in parts if part)
 
     @property
     def variant(self) -> str:
         """The evidence head's, if there is one."""
-        return self.first.header.get("variant") or ""
+        return self.first.header.variant or ""
 
     @property
     def synthetic(self) -> bool:
         """Whether the scans are phantoms, or the weights were trained on them."""
-        return self.first.phantom or self.first.header["demo_weights"]
+        return self.first.phantom or self.first.header.demo_weights
 
     @property
     def refined(self) -> bool:
@@ -149,7 +149,7 @@ class Series:
     @property
     def shifts(self) -> dict[str, bool]:
         """Each sentence that compares the scans with the training scans, and whether a sequence moved."""
-        shifts = filter(None, (each.run.header.get("shift") for each in self.runs))
+        shifts = filter(None, (each.run.header.shift for each in self.runs))
         return {shift["summary"]: bool(shift["moved"]) for shift in shifts}
 
     def compare(self, first: np.ndarray, second: np.ndarray) -> Comparison | UndefinedError:
@@ -201,16 +201,16 @@ def same_cohort(first: Run, second: Run) -> bool:
 
 def _objective(run: Run) -> str | None:
     """What a refinement head was trained for, if not by the paper's recipe."""
-    return run.header.get("provenance", {}).get("training", {}).get("settings", {}).get("objective")
+    return run.header.provenance.get("training", {}).get("settings", {}).get("objective")
 
 
 def _is_another_seed(run: Run, series: Series) -> bool:
-    seeds = [each.header.get("seed") for each in (run, *(measured.run for measured in series.runs))]
+    seeds = [each.header.seed for each in (run, *(measured.run for measured in series.runs))]
     shared = ("model", "variant", "backbone", "scenario", "fold", "demo_weights", "min_volume_mm3")
     return (
         None not in seeds
         and seeds.count(seeds[0]) == 1
-        and all(run.header.get(key) == series.first.header.get(key) for key in shared)
+        and all(getattr(run.header, key) == getattr(series.first.header, key) for key in shared)
         and _objective(run) == _objective(series.first)
         and run.models == series.first.models
         and same_cohort(run, series.first)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from cspca.data.digests import content_digest
 from cspca.handoff.attach import attach
-from cspca.handoff.bundle import find_bundle
+from cspca.runner.bundles import find_bundle
 from cspca.weights import Weights
 from cspca.workflows.launch import sibling_bundle
 
@@ -22,8 +22,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     folder = find_bundle(arguments.bundle)
     backbone = Weights(arguments.backbone_bundle or sibling_bundle(str(folder), "backbone_a2"))
-    provenance = attach(arguments.file, folder, backbone, arguments.network)
-    print(f"Installed {Weights(folder).path}{', trained on phantoms' if provenance.demo else ''}.")
+    provenance = attach(arguments.file, folder, backbone, arguments.network).provenance
+    demo = ", trained on phantoms" if provenance.demo else ""
+    print(f"Installed {provenance.title} in {folder / 'models'}{demo}.")
     print(f"The zip's SHA-256, to compare with the sender's: {content_digest(arguments.file)}")
     print(f"The threshold ({provenance.threshold:.6g}) is the sender's; set your own with `cspca calibrate`.")
     return 0

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from analysis.run import Run
-from cspca.handoff.bundle import find_bundle
 from cspca.handoff.calibrate import calibrate, weights_of
+from cspca.runner.bundles import find_bundle
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -11,12 +11,12 @@ import pandas as pd
 
 from analysis.errors import InputError
 from analysis.files import read_table, write_table
-from cspca.data.cohort import PreparedCase, prepare_cohort
+from cspca.data.cohort import PreparedCase, prepare_cohort, repeated_scans
 from cspca.data.dataset import read_dataset
 from cspca.data.dicom.series import list_series
 from cspca.data.gaps import Gaps
 from cspca.data.preparation import Preparation
-from cspca.data.repeats import settled
+from cspca.data.repeats import choose_repeats
 from cspca.data.thumbnails import STUDIES_PER_SHEET, draw_repeats, draw_sheet
 from cspca.glands.shipped import ShippedFinder
 
@@ -51,7 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
         )
         _draw_sheets(arguments.out, results)
     catalogue = lru_cache(maxsize=4)(list_series)
-    repeats = [each for result in results if not result.path for each in settled(result.case, catalogue)[1]]
+    repeats = [
+        each for result in results if not result.path for each in choose_repeats(result.case, catalogue)[1]
+    ]
     draw_repeats(arguments.out, repeats)
     found = list(_study_problems(results))
     write_table(table, _table(results, found))
@@ -70,14 +72,14 @@ def run(arguments: argparse.Namespace) -> int:
 def _needs(bundle: Path | None) -> tuple[Preparation, Gaps]:
     if bundle is None:
         return Preparation(), Gaps(gland_finder=ShippedFinder())
-    from cspca.weights import Weights  # Imports torch, which takes seconds.
+    from cspca.weights import open_model  # Imports torch, which takes seconds.
 
-    weights = Weights(bundle)
+    weights = open_model(bundle)
     return weights.preparation, weights.gaps
 
 
 def _study_problems(results: list[PreparedCase]) -> Iterator[list[str]]:
-    first_with_scan: dict[str, PreparedCase] = {}
+    originals = {repeat.case.case_id: first for first, repeat in repeated_scans(results)}
     for result in results:
         if not result.path:
             yield [result.reason]
@@ -85,7 +87,7 @@ def _study_problems(results: list[PreparedCase]) -> Iterator[list[str]]:
         problems = result.warnings
         if result.label and not result.has_lesion_mask:
             problems.append("is positive but has no lesion mask")
-        if (first := first_with_scan.setdefault(result.scan_digest, result)) is not result:
+        if first := originals.get(result.case.case_id):
             problems.append(f"{result.case.t2w} is the same scan as that of {first.case.case_id}")
         yield problems
 

@@ -1,7 +1,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from cspca.import_maps import import_maps
+from cspca.results.imported import import_maps
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from analysis.files import write_table
 from cspca.data.dataset import index_cases
 from cspca.data.dicom.series import list_series
 from cspca.data.manifest import Case, manifest_table
-from cspca.data.repeats import RULES, Repeat, settled
+from cspca.data.repeats import RULES, Repeat, choose_repeats
 from cspca.data.sources import EITHER, Source
 from cspca.data.thumbnails import draw_repeats
 
@@ -78,7 +78,7 @@ def _with_masks(cases: list[Case], mask: str, pattern: str) -> list[Case]:
 def _settled(cases: list[Case], rule: str | None) -> tuple[list[Case], list[Repeat]]:
     catalogue = lru_cache(maxsize=4)(list_series)
     results = [
-        settled(case, catalogue, rule)
+        choose_repeats(case, catalogue, rule)
         if any(EITHER in source.series for source in case.sources.values())
         else (case, [])
         for case in cases

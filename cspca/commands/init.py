@@ -4,10 +4,7 @@ from pathlib import Path
 
 from analysis.errors import InputError
 from analysis.files import writing
-
-_PACKAGE = Path(__file__).parents[1]
-# A wheel carries the bundles inside the package; a checkout keeps them beside it.
-BUNDLES = _PACKAGE / "bundles" if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent / "bundles"
+from cspca.runner.bundles import BUNDLES
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from analysis.errors import InputError
-from cspca.commands.init import BUNDLES
 from cspca.data.memo import FileMemo
+from cspca.runner.bundles import BUNDLES
 from cspca.study.cohorts import Cohort
 from cspca.study.jobs import Job, plan_jobs
 from cspca.study.listing import disk_line, disk_needed, listing

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -77,6 +77,14 @@ def prepare_cohort(
     return prepared
 
 
+def repeated_scans(studies: Iterable[PreparedCase]) -> Iterator[tuple[PreparedCase, PreparedCase]]:
+    """The first study with a scan, and each later one with the same."""
+    first_with_scan: dict[str, PreparedCase] = {}
+    for study in studies:
+        if study.scan_digest and (first := first_with_scan.setdefault(study.scan_digest, study)) is not study:
+            yield first, study
+
+
 class _Cache:
     """Each entry is one file, `<key>-<scan digest>.npz`, so it is there whole or not at all.
 
@@ -125,8 +133,8 @@ class _Cache:
         }
         if case.gland is None and self._gaps.gland_finder:
             content["gland"] = [self._gaps.gland_finder.digest]
-        recipe = (readers_digest(), asdict(self._preparation), content)
-        return text_digest(json.dumps(recipe))[:32]
+        inputs = (readers_digest(), asdict(self._preparation), content)
+        return text_digest(json.dumps(inputs))[:32]
 
 
 def _stored_facts(path: Path) -> dict[str, Any]:

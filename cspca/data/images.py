@@ -42,6 +42,8 @@ def read_volume(source: Source, sequence: str = "", catalogue: Catalogue = list_
     """`sequence`, a column of the manifest, says what to take where `source` holds several things."""
     if sequence in ("gland", "lesion"):
         return read_mask(source, sequence)
+    if source.image is not None:
+        return _from_memory(source.image, source.path, sequence)
     if sequence and (source.segment or (source.b_value and sequence != "hbv")):
         raise InputError(f"{source}: {SEGMENT_MARK} is for masks, and {B_MARK} for the HBV")
     with _named_if_damaged(source.path):
@@ -62,6 +64,8 @@ def read_volume(source: Source, sequence: str = "", catalogue: Catalogue = list_
 
 def read_shells(source: Source, sequence: str, catalogue: Catalogue = list_series) -> Shells | None:
     """The diffusion scan that `source` names, if its b-values are known."""
+    if source.image is not None:
+        return None
     with _named_if_damaged(source.path):
         if source.is_dicom:
             return shells_of(choose(catalogue(source.path), source, sequence))
@@ -72,6 +76,8 @@ def read_shells(source: Source, sequence: str, catalogue: Catalogue = list_serie
 def read_mask(source: Source, role: str, scans: Sequence[Volume] = (), *, holds_both: bool = False) -> Volume:
     """The gland or the lesion. `scans` are those that a DICOM mask may have been drawn on."""
     path = source.path
+    if source.image is not None:
+        return _from_memory(source.image, path, role)
     with _named_if_damaged(path):
         if source.is_dicom:
             return read_dicom_mask(source, role, scans, holds_both=holds_both)
@@ -197,10 +203,22 @@ def _itk_layers(path: Path, reader: sitk.ImageFileReader, *, is_fitted: bool = F
     check_voxels((*size, components), path)
     is_nrrd = path.suffix.lower() == ".nrrd"
     array = sitk.GetArrayFromImage(reader.Execute()) if is_nrrd else _mha_voxels(path, reader)
-    axes = np.reshape(reader.GetDirection(), (len(size), len(size))) * reader.GetSpacing()
-    affine = nib.affines.from_matvec(axes[:3, :3], reader.GetOrigin()[:3])
+    affine = _itk_affine(reader)
     layers = np.moveaxis(array.reshape(*size[2::-1], components), -1, 0)
     return [checked_volume(layer, affine, str(path), is_fitted=is_fitted) for layer in layers]
+
+
+def _itk_affine(image: sitk.Image | sitk.ImageFileReader) -> np.ndarray:
+    axes = np.reshape(image.GetDirection(), (image.GetDimension(), -1)) * image.GetSpacing()
+    return nib.affines.from_matvec(axes[:3, :3], image.GetOrigin()[:3])
+
+
+def _from_memory(image: sitk.Image, name: Path, sequence: str) -> Volume:
+    _check_size(image.GetSize(), name)
+    _check_size((*image.GetSize(), image.GetNumberOfComponentsPerPixel()), name)
+    array = sitk.GetArrayFromImage(image).reshape(image.GetSize()[2::-1])
+    description = image.GetMetaData("descrip") if image.HasMetaDataKey("descrip") else ""
+    return checked_volume(array, _itk_affine(image), str(name), description, is_fitted=sequence in _DIFFUSION)
 
 
 def _mha_voxels(path: Path, reader: sitk.ImageFileReader) -> np.ndarray:

@@ -35,7 +35,7 @@ def repeats_of(case: Case, catalogue: Catalogue) -> list[Repeat]:
     return repeats
 
 
-def settled(case: Case, catalogue: Catalogue, rule: str | None = None) -> tuple[Case, list[Repeat]]:
+def choose_repeats(case: Case, catalogue: Catalogue, rule: str | None = None) -> tuple[Case, list[Repeat]]:
     """The case with the series that its masks were drawn on or the rule gives, and what stays open."""
     still_open = []
     for repeat in repeats_of(case, catalogue):

@@ -2,9 +2,11 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
+
+import SimpleITK as sitk
 
 SERIES_MARK = "#series="
 SEGMENT_MARK = "#segment="
@@ -30,6 +32,8 @@ class Source:
     """The name or number of a mask's segment. Without one, segments are chosen by their names and codes."""
     b_value: str = ""
     """The b-value to take from a diffusion scan, which is computed if it was not acquired."""
+    image: sitk.Image | None = field(default=None, compare=False, repr=False)
+    """An image in memory, for which `path` is only a name."""
 
     @classmethod
     def from_cell(cls, cell: str, folder: Path) -> Self:
@@ -48,7 +52,7 @@ class Source:
 
     @property
     def is_dicom(self) -> bool:
-        return self.path.is_dir() or not image_stem(self.path)
+        return self.image is None and (self.path.is_dir() or not image_stem(self.path))
 
     @property
     def files(self) -> list[Path]:

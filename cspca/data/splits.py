@@ -18,13 +18,13 @@ def assign_splits(
     fold: int,
     tune_share: float = TUNE_SHARE,
     trained_on: Collection[str] = (),
-    settled: Mapping[str, bool] | None = None,
+    earlier_roles: Mapping[str, bool] | None = None,
 ) -> dict[str, str]:
     """Map each case id to "train", "tune" or "test". `labels` is keyed by case id.
 
     Patients that earlier layers were `trained_on` are never chosen for tuning.
     """
-    test = held_out_patients(cases, labels, fold, settled)
+    test = held_out_patients(cases, labels, fold, earlier_roles)
     tune: set[str] = set()
     for patients in _by_class((case for case in cases if case.patient_id not in test), labels)[:2]:
         if len(patients) > 1:
@@ -44,11 +44,11 @@ def held_out_patients(
     cases: Sequence[Case],
     labels: Mapping[str, int | None],
     fold: int,
-    settled: Mapping[str, bool] | None = None,
+    earlier_roles: Mapping[str, bool] | None = None,
 ) -> set[str]:
     """The patients of one fold: as the manifest states, or else dealt out evenly within each class.
 
-    A deal moves with every new patient or label, so those `settled` in or out by earlier training stay so.
+    A deal moves with every new patient or label, so `earlier_roles` says who stays held out or not.
     """
     if states_folds(cases):
         folds = {case.patient_id: case.fold for case in cases if case.fold is not None}
@@ -58,7 +58,7 @@ def held_out_patients(
         # Dealing from the last fold leaves a cohort of a few studies whole for training on fold 0.
         dealt = enumerate(chain(*_by_class(cases, labels)))
         folds = {patient: known[-1 - turn % FOLDS] for turn, patient in dealt}
-        folds |= {patient: fold if held_out else -1 for patient, held_out in (settled or {}).items()}
+        folds |= {patient: fold if held_out else -1 for patient, held_out in (earlier_roles or {}).items()}
     if fold not in known:
         raise InputError(f"there is no fold {fold!r}; this dataset has folds {', '.join(map(str, known))}")
     return {patient for patient, own in folds.items() if own == fold}

@@ -4,14 +4,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from scipy import special
 from torch import Tensor
 
-from analysis.decision import MIN_VOLUME_MM3, detections, min_voxels
+from analysis.decision import MIN_VOLUME_MM3
 from analysis.evidence import CLASSES, TARGETS
-from analysis.findings import describe_findings
 from analysis.masks import Region, numbered
 from analysis.prepared import PreparedStudy
+from analysis.verdict import Decision
 from cspca.evidence.pooling import FeatureMaps, KeepFeatures
 from cspca.evidence.regions import Measured, measure
 from cspca.networks.evidence import REFERENCE_KINDS, EvidenceHead, EvidenceNetwork, split_outputs
@@ -30,10 +29,9 @@ def explain_study(
     """The two-channel logits for `image`, a batch of one, and its findings as `findings.json` holds them."""
     keeper = KeepFeatures(inferer)
     logits = keeper(image, network)
-    values = lesion_maps(logits, study, findings_within_mm)[0]
-    regions = detections(values, special.logit(threshold), min_voxels(study.grid.voxel_mm3, min_volume_mm3))
     explain = partial(explain_findings, network.head, study, keeper.features)
-    return logits, describe_findings(regions, values, study.grid, explain)
+    decision = Decision(threshold, min_volume_mm3, findings_within_mm)
+    return logits, decision(lesion_maps(logits)[0], study, explain).findings
 
 
 def explain_findings(

@@ -12,8 +12,8 @@ from cspca.data.geometry import upright
 from cspca.data.refused_gland import ImplausibleGlandError
 from cspca.data.volume import Volume
 from cspca.glands.views import coarse_view, respaced, zone_view
+from cspca.networks.base import weights_digest
 from cspca.networks.gland import ZoneNetwork, build_coarse_network
-from cspca.provenance import weights_digest
 from cspca.simulator.canvas import INNER_GLAND, PERIPHERAL_ZONE
 
 _CLOSE_UP_MM = (120, 120, 120)

@@ -14,12 +14,12 @@ from cspca.data.volume import Volume
 from cspca.glands.shipped import SHIPPED_WEIGHTS
 from cspca.glands.training import BATCH, Example, fit
 from cspca.glands.views import zone_view
+from cspca.networks.allocator import reuse_freed_memory
 from cspca.networks.gland import ZoneNetwork
 from cspca.simulator.noise import smooth_noise
 from cspca.simulator.scanner import Scanner
 from cspca.simulator.sites import Site
 from cspca.simulator.slab import Slab, draw_slab
-from cspca.workflows.allocator import reuse_freed_memory
 
 STEPS = 7000
 _SITE = Site(

@@ -20,8 +20,9 @@ MAX_EXPORT_BYTES = 2**30
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, ValueError)
 
 
-def weights_member(bundle: str) -> str:
-    return f"bundles/{bundle}/models/model.pt"
+def models_member(bundle: str, name: str = "model.pt") -> str:
+    """What the archive calls a file of a bundle's `models` folder."""
+    return f"bundles/{bundle}/models/{name}"
 
 
 def write_archive(path: Path, members: Mapping[str, bytes]) -> None:
@@ -32,7 +33,9 @@ def write_archive(path: Path, members: Mapping[str, bytes]) -> None:
             entry = zipfile.ZipInfo(name)
             entry.external_attr = (stat.S_IFREG | 0o644) << 16
             # Learned weights hardly compress.
-            archive.writestr(entry, listed[name], None if name.endswith(".pt") else zipfile.ZIP_DEFLATED)
+            archive.writestr(
+                entry, listed[name], None if name.endswith((".pt", ".pth")) else zipfile.ZIP_DEFLATED
+            )
 
 
 def read_archive(path: Path) -> dict[str, bytes]:

@@ -11,30 +11,29 @@ from analysis.calibration import exact_share, patient_scores, probability_flaggi
 from analysis.errors import InputError, UndefinedError
 from analysis.run import Run
 from analysis.run_folder import EARLIER
-from cspca.data.cohort import PreparedCase
+from cspca.data.cohort import PreparedCase, repeated_scans
 from cspca.data.manifest import Case
-from cspca.ensemble import Ensemble
-from cspca.handoff.bundle import bundle_name
-from cspca.training_record import identities
-from cspca.weights import Weights
+from cspca.runner.bundles import bundle_name
+from cspca.weights import Ensemble, TrainedModel, Weights, open_model
+from cspca.weights.record import identities
 
 
-def weights_of(run: Run, bundle: Path) -> Weights:
+def weights_of(run: Run, bundle: Path) -> TrainedModel:
     """What a threshold from `run` belongs to: the bundle's weights, or the ensemble that made the run."""
-    if "members" not in run.header:
-        return Weights(bundle)
+    if not run.header.members:
+        return open_model(bundle)
     folder = run.folder.resolve()
     written_in = folder.parents[1] if folder.parent.name == EARLIER else folder
-    files = [(written_in / member["file"]).resolve() for member in run.header["members"]]
+    files = [(written_in / member["file"]).resolve() for member in run.header.members]
     if absent := [file for file in files if not file.is_file()]:
         raise InputError(f"{run.folder}: was made with {absent[0]}, which is gone; run the ensemble again")
-    ensemble = Ensemble(bundle, files, run.header["flip"])
+    ensemble = Ensemble(bundle, [Weights(bundle, file) for file in files], run.header.flip)
     if (name := ensemble.provenance.bundle) != bundle_name(bundle):
         raise InputError(f"{run.folder}: was made by {name}, but {bundle} is {bundle_name(bundle)}")
     return ensemble
 
 
-def calibrate(run: Run, weights: Weights, sensitivity: float, confidence: float) -> dict[str, Any]:
+def calibrate(run: Run, weights: TrainedModel, sensitivity: float, confidence: float) -> dict[str, Any]:
     """Store the threshold with the weights, and return what is stored beside it as `calibration`."""
     _check_origin(run, weights)
     cases = _labelled_cases(run)
@@ -70,11 +69,11 @@ def calibrate(run: Run, weights: Weights, sensitivity: float, confidence: float)
     return calibration
 
 
-def _check_origin(run: Run, weights: Weights) -> None:
+def _check_origin(run: Run, weights: TrainedModel) -> None:
     provenance = weights.provenance
-    if run.header.get("weights", {}).get("model") != provenance.sha256:
+    if run.header.weights.get("model") != provenance.sha256:
         raise InputError(f"{run.folder}: was made by other weights than {weights}; run these on the cohort")
-    if (scenario := run.header.get("scenario")) != "ideal":
+    if (scenario := run.header.scenario) != "ideal":
         raise InputError(f"{run.folder}: its scans were spoilt on purpose ({scenario}); use --scenario ideal")
     if run.phantom and not provenance.demo:
         raise InputError(
@@ -105,7 +104,7 @@ def _labelled_cases(run: Run) -> pd.DataFrame:
     )
 
 
-def _checked_studies(run: Run, cases: pd.DataFrame, weights: Weights) -> list[PreparedCase]:
+def _checked_studies(run: Run, cases: pd.DataFrame, weights: TrainedModel) -> list[PreparedCase]:
     studies = [
         # A prepared study's name ends with the digest of its scan.
         PreparedCase(Case(case_id, patient_id=patient), None, scan_digest=Path(name).stem.partition("-")[2])
@@ -116,12 +115,10 @@ def _checked_studies(run: Run, cases: pd.DataFrame, weights: Weights) -> list[Pr
             f"{run.folder}: {weights} was trained or tuned on the patient or scan of {seen[0]} "
             f"({len(seen)} in all), so the threshold would be too high. Calibrate on other patients"
         )
-    first_with_scan: dict[str, Case] = {}
-    for study in studies:
-        first = first_with_scan.setdefault(study.scan_digest, study.case)
-        if study.scan_digest and first.patient_id != study.case.patient_id:
+    for first, study in repeated_scans(studies):
+        if first.case.patient_id != study.case.patient_id:
             raise InputError(
-                f"{run.folder}: {first.case_id} and {study.case.case_id} are one scan under two patient ids, "
-                "which would count the patient twice"
+                f"{run.folder}: {first.case.case_id} and {study.case.case_id} are one scan under two patient "
+                "ids, which would count the patient twice"
             )
     return studies

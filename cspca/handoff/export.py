@@ -3,23 +3,20 @@
 import io
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.metadata import requires, version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 import analysis
 import cspca
 from analysis.errors import InputError
-from cspca.commands.init import BUNDLES
-from cspca.handoff.archive import PROVENANCE, TENSORS, weights_member, write_archive
-from cspca.handoff.bundle import bundle_network, head_tensors, is_head, own_network
-from cspca.weights import BackboneWithin, Weights
+from cspca.handoff.archive import PROVENANCE, TENSORS, models_member, write_archive
+from cspca.handoff.bundle import bundle_network, head_tensors, own_network
+from cspca.runner.bundles import BUNDLES
+from cspca.weights import BackboneWithin, TrainedModel, Weights
 
 _CONFIGS = ("train", "train_case_level", "inference", "evaluate", "metadata", "multi_gpu_train")
 _BUNDLE_FILES = (
@@ -28,7 +25,7 @@ _BUNDLE_FILES = (
     "configs/logging.conf",
     *(f"configs/{n}.json" for n in _CONFIGS),
 )
-_CODE_SUFFIXES = {".py", ".typed", ".html", ".css", ".json"}
+_CODE_SUFFIXES = {".py", ".typed", ".html", ".css", ".js", ".json", ".pt"}
 _LOCAL_PATH = re.compile(
     r""" "(dataset_dir|\w+_file)" \s*:\s* "[^@$%][^"]*"        # A setting that ships as null.
     | ["'] (~?/\w | [A-Za-z]:[\\/] | \\{4}\w) [^"'\n]*     # A quoted absolute path.
@@ -50,18 +47,22 @@ from your own site and run `python -m cspca.cli calibrate RUN --bundle bundles/{
 """
 
 
-def export(folder: Path, out: Path, head_only: bool = False, network_config: Path | None = None) -> None:
+def export(
+    model: TrainedModel, out: Path, head_only: bool = False, network_config: Path | None = None
+) -> None:
     """`network_config` defines a network of the user's own, where the training record does not."""
     if out.exists():
         raise InputError(f"{out} exists already; choose another name")
-    weights = Weights(folder)
-    described = {PROVENANCE: json.dumps(asdict(weights.provenance), indent=2).encode()}
-    content = _head(weights) if head_only else _bundles(weights, network_config) | _models(weights) | _code()
+    described = {PROVENANCE: json.dumps(asdict(model.provenance), indent=2).encode()}
+    content = _head(model) if head_only else _bundles(model, network_config) | _models(model) | _code()
     write_archive(out, described | content)
 
 
-def _head(weights: Weights) -> dict[str, bytes]:
-    if not is_head(weights.provenance):
+def _head(model: TrainedModel) -> dict[str, bytes]:
+    if model.is_average:
+        raise InputError(f"{model} is an average of whole networks; export it without --head_only")
+    (weights,) = model.members
+    if not weights.provenance.has_head:
         raise InputError(f"{weights.path}: is a backbone and has no head; export it without --head_only")
     members = {}
     for name, tensor in head_tensors(weights.state).items():
@@ -70,12 +71,12 @@ def _head(weights: Weights) -> dict[str, bytes]:
     return members
 
 
-def _bundles(weights: Weights, network_config: Path | None) -> dict[str, bytes]:
+def _bundles(weights: TrainedModel, network_config: Path | None) -> dict[str, bytes]:
     """The other bundles go too, untrained, so that the receiving site can train or attach any head."""
     provenance = weights.provenance
     folders = {folder.name: folder for folder in BUNDLES.iterdir()} | {provenance.bundle: weights.bundle_root}
     demo = " These weights were trained on phantoms." if provenance.demo else ""
-    network = _own_network(weights, network_config)
+    network = _own_network(weights.members[0], network_config)
     return {"README.md": _INSTRUCTIONS.format(bundle=provenance.bundle, demo=demo).encode()} | {
         f"bundles/{bundle}/{name}": _portable(folder / name, network)
         for bundle, folder in folders.items()
@@ -109,18 +110,15 @@ def _without_local_paths(content: bytes, path: Path) -> bytes:
     return content
 
 
-def _models(weights: Weights) -> dict[str, bytes]:
-    """A head's backbone is also given by itself, which is where training a further head starts."""
-    members = {weights_member(weights.provenance.bundle): _serialised(weights.state)}
-    if is_head(weights.provenance):
-        backbone = BackboneWithin(weights)
-        members[weights_member(backbone.provenance.bundle)] = _serialised(backbone.state)
+def _models(model: TrainedModel) -> dict[str, bytes]:
+    """A lone head's backbone is also given by itself, which is where training a further head starts."""
+    members = {
+        models_member(model.provenance.bundle, name): content for name, content in model.packed().items()
+    }
+    if model.provenance.has_head and not model.is_average:
+        backbone = BackboneWithin(model.members[0])
+        members[models_member(backbone.provenance.bundle)] = backbone.packed()["model.pt"]
     return members
-
-
-def _serialised(state: Mapping[str, Tensor]) -> bytes:
-    torch.save(dict(state), stream := io.BytesIO())
-    return stream.getvalue()
 
 
 def _code() -> dict[str, bytes]:

@@ -1,5 +1,6 @@
 """What every network shares, and the small interface between a backbone and its heads."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -68,3 +69,13 @@ class Backbone(Network):
         features = self.features(image)
         coarse = self.coarse_logits(features) if with_coarse else []
         return [features.logits, *coarse] if coarse else features.logits
+
+
+def weights_digest(state: Mapping[str, Tensor], prefix: str = "") -> str:
+    """SHA-256 of the learned tensors under `prefix`. Provenance is left out, so a threshold can change."""
+    digest = hashlib.sha256()
+    for name in sorted(state):
+        if name.startswith(prefix) and not name.endswith("provenance"):
+            digest.update(name.removeprefix(prefix).encode())
+            digest.update(state[name].cpu().contiguous().numpy().data)
+    return digest.hexdigest()

@@ -17,10 +17,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from analysis.errors import InputError, WriteError
+from cspca.networks.allocator import reuse_freed_memory
 from cspca.study.errors import JobFailedError, root_cause
 from cspca.study.jobs import Job
 from cspca.study.store import LOG, WEIGHTS, Outcome, Store
-from cspca.workflows.allocator import reuse_freed_memory
 
 _MAX_STARTS = 3
 # Random state and standard output belong to the process, and someone else's worker may have many threads.

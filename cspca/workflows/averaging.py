@@ -9,25 +9,22 @@ from monai.inferers import Inferer
 from torch import Tensor
 
 from analysis.errors import InputError
-from cspca.ensemble import Ensemble, weights_files
-from cspca.weights import Weights
+from cspca.weights import TrainedModel, open_model
 from cspca.workflows.settings import flag
 
 _LEFT_RIGHT = -1
 """Columns of a prepared study run to the patient's left, however the scan was stored."""
 
 
-def choose_weights(bundle_root: str | Path, file: Any, flip: Any) -> Weights:
-    files = [Weights(bundle_root).path] if file is None else weights_files(file)
-    if (flipped := flag("flip", flip)) or len(files) > 1:
-        return Ensemble(bundle_root, files, flipped)
-    return Weights(bundle_root, files[0])
+def choose_weights(bundle_root: str | Path, file: Any, flip: Any) -> TrainedModel:
+    """The model that `--weights_file` and `--flip` name."""
+    return open_model(bundle_root, file, flag("flip", flip))
 
 
-def one_model(bundle_root: str | Path, file: Any, flip: Any) -> Weights:
+def one_model(bundle_root: str | Path, file: Any, flip: Any) -> TrainedModel:
     """For the evidence head."""
     weights = choose_weights(bundle_root, file, flip)
-    if isinstance(weights, Ensemble):
+    if weights.is_average:
         raise InputError(
             "evidence explains one backbone's findings from that backbone's features, so it takes one "
             "--weights_file and no --flip. Ensembles and flips are for backbone_a2 and p2a_refine"
@@ -38,12 +35,12 @@ def one_model(bundle_root: str | Path, file: Any, flip: Any) -> Weights:
 class Averaging(Inferer):
     """The mean probability over an ensemble's members and flips, each run on the whole study by `inferer`."""
 
-    def __init__(self, inferer: Inferer, weights: Weights) -> None:
+    def __init__(self, inferer: Inferer, weights: TrainedModel) -> None:
         self.inferer = inferer
         self.weights = weights
 
     def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if not isinstance(self.weights, Ensemble):
+        if not self.weights.is_average:
             return self.inferer(inputs, network, *args, **kwargs)
         flips = [(), (_LEFT_RIGHT,)] if self.weights.flip else [()]
         # Summed as logarithms: probabilities near 1 would round to ties, and scores to infinity.

@@ -42,7 +42,7 @@ class BestRanking(HeadSelection):
     """
 
     def is_better(self, candidate: dict[str, float], best: dict[str, float]) -> bool:
-        # A head in use is replaced only by one that does at least as well.
+        # A head in use is replaced only by one that does better.
         if self.fine_tuning and not candidate["auroc"] > self.history[0]["auroc"]:
             return False
         if np.isnan(candidate["auroc"]):

@@ -11,15 +11,15 @@ import pandas as pd
 
 from analysis.errors import InputError
 from analysis.run_folder import CALIBRATED, TRAINED, UNKNOWN
-from cspca.data.cohort import PreparedCase, prepare_cohort
+from cspca.data.cohort import PreparedCase, prepare_cohort, repeated_scans
 from cspca.data.dataset import load_dataset
 from cspca.data.gaps import Gaps
 from cspca.data.manifest import Case
 from cspca.data.preparation import Preparation
 from cspca.data.splits import FOLDS, assign_splits, held_out_patients, states_folds
 from cspca.glands.shipped import ShippedFinder
-from cspca.training_record import among, cohort_digest
-from cspca.weights import Weights
+from cspca.weights import TrainedModel, Weights
+from cspca.weights.record import cohort_digest, known_cases
 from cspca.workflows import ranks
 from cspca.workflows.demo import dataset_or_demo
 from cspca.workflows.settings import flag, number_between, whole_number
@@ -78,7 +78,7 @@ class TrainingCohort:
             if tested & seen.keys() or self._looks_like_the_cohort_of(backbone, deal):
                 raise self._untestable(backbone)
         self.splits = deal(
-            self.fold, settled=_settled(backbone, cases, self.fold) | dict.fromkeys(roles, False)
+            self.fold, earlier_roles=_earlier_roles(backbone, cases, self.fold) | dict.fromkeys(roles, False)
         )
         if not states_folds(cases):
             logger.info("%s states no folds, so its patients are dealt into %d.", dataset, FOLDS)
@@ -142,11 +142,9 @@ class TrainingCohort:
         return "no cancer" if 1 not in labels else "" if 0 in labels else "no study without cancer"
 
     def _refuse_one_scan_in_two_sets(self, dataset: Path) -> None:
-        first_with_scan: dict[str, str] = {}
-        for study in self.studies:
-            this = study.case.case_id
-            first = first_with_scan.setdefault(study.scan_digest, this)
-            if study.scan_digest and self.splits[first] != self.splits[this]:
+        for original, repeat in repeated_scans(self.studies):
+            first, this = original.case.case_id, repeat.case.case_id
+            if self.splits[first] != self.splits[this]:
                 raise InputError(
                     f"{dataset}: {first} ({self.splits[first]}) and {this} ({self.splits[this]}) are the "
                     "same scan. Remove one, or give both the same patient_id"
@@ -188,7 +186,7 @@ class RunCohort:
         self,
         dataset_dir: Any,
         cache_dir: Path,
-        weights: Weights,
+        weights: TrainedModel,
         fold: int | None,
         allow_demo_weights: Any,
         unseen_only: bool,
@@ -213,10 +211,13 @@ class RunCohort:
         prepare = partial(prepare_cohort, preparation=weights.preparation, cache_dir=cache_dir, gaps=gaps)
         if self.fold is not None:
             # Folds that the manifest does not state are stratified, which takes every study's label.
-            settled = _settled(weights, cases, self.fold)
-            is_known = states_folds(cases) or all(case.patient_id in settled for case in cases)
+            earlier_roles = _earlier_roles(weights, cases, self.fold)
+            is_known = states_folds(cases) or all(case.patient_id in earlier_roles for case in cases)
             patients = held_out_patients(
-                cases, {} if is_known else _labels(prepare(cases, gaps=weights.gaps)), self.fold, settled
+                cases,
+                {} if is_known else _labels(prepare(cases, gaps=weights.gaps)),
+                self.fold,
+                earlier_roles,
             )
             cases = [case for case in cases if case.patient_id in patients]
             if not cases:
@@ -228,7 +229,7 @@ class RunCohort:
             self._refuse_seen(dataset, weights)
         self.seen = self._acquaintances(weights)
 
-    def _refuse_seen(self, dataset: Path, weights: Weights) -> None:
+    def _refuse_seen(self, dataset: Path, weights: TrainedModel) -> None:
         fold = weights.provenance.fold
         own_fold = "" if fold is None else f"its own fold (--fold {fold}) or "
         for member in weights.members:
@@ -243,11 +244,11 @@ class RunCohort:
                     "merely reuses the ids, give it its own patient_id values"
                 )
 
-    def _acquaintances(self, weights: Weights) -> dict[str, str]:
+    def _acquaintances(self, weights: TrainedModel) -> dict[str, str]:
         is_known = all(member.knows_its_patients for member in weights.members)
         seen = {study.case.case_id: "" if is_known else UNKNOWN for study in self.studies}
         if "calibration" in weights.provenance.extras and (record := weights.record):
-            seen |= dict.fromkeys(among(self.studies, record.calibrated), CALIBRATED)
+            seen |= dict.fromkeys(known_cases(self.studies, record.calibrated), CALIBRATED)
         return seen | weights.seen(self.studies)
 
     def items(self) -> list[dict[str, Any]]:
@@ -274,13 +275,15 @@ def _why_unused(study: PreparedCase, split: str) -> str:
     return ""
 
 
-def _settled(weights: Weights | None, cases: Sequence[Case], fold: int) -> dict[str, bool]:
+def _earlier_roles(weights: TrainedModel | None, cases: Sequence[Case], fold: int) -> dict[str, bool]:
     """A patient is held out only if no member of that fold has seen them."""
-    settled: dict[str, bool] = {}
+    earlier_roles: dict[str, bool] = {}
     for member in weights.members if weights else ():
         if member.provenance.fold == fold and (record := member.record):
-            settled |= {key: out and settled.get(key, True) for key, out in record.settled(cases).items()}
-    return settled
+            earlier_roles |= {
+                key: out and earlier_roles.get(key, True) for key, out in record.earlier_roles(cases).items()
+            }
+    return earlier_roles
 
 
 def _labels(studies: Sequence[PreparedCase]) -> dict[str, int | None]:
@@ -293,7 +296,7 @@ def _log_failures(studies: Sequence[PreparedCase]) -> None:
             logger.warning("%s failed: %s", study.case.case_id, study.reason)
 
 
-def _refuse_demo_weights(weights: Weights, studies: Sequence[PreparedCase], allowed: Any) -> None:
+def _refuse_demo_weights(weights: TrainedModel, studies: Sequence[PreparedCase], allowed: Any) -> None:
     real = [study.case.case_id for study in studies if study.path is not None and not study.phantom]
     weights.refuse_real_scans(real, flag("allow_demo_weights", allowed))
 

@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from analysis.errors import InputError
-from analysis.masks import dice
+from analysis.masks import mask_dice
 from cspca.data import masks
 from cspca.data.cohort import PreparedCase
 from cspca.data.dicom.series import list_series
@@ -82,7 +82,7 @@ def gland_dice(finder: GlandFinder, t2w: Volume, gland: Volume) -> float:
         found, truth = (resampled(each, t2w.grid, nearest=True) > 0 for each in (finder(t2w), gland))
     except InputError:
         return 0.0
-    return float(dice((found & truth).sum(), found.sum(), truth.sum()))
+    return mask_dice(found, truth)
 
 
 def _scan_and_gland(study: PreparedCase) -> tuple[Volume, Volume]:

@@ -5,10 +5,9 @@ import logging
 import torch
 from monai.data import Dataset
 from monai.inferers import Inferer
-from scipy import special
 from tqdm import tqdm
 
-from analysis.decision import has_false_positive, min_voxels
+from analysis.verdict import Decision
 from cspca.networks import RefinedNetwork
 from cspca.workflows.inferer import lesion_maps
 from cspca.workflows.settings import number_between
@@ -29,7 +28,7 @@ def find_hard_cases(
 
     `with_cancers` adds every study with a cancer, whatever the backbone makes of it.
     """
-    threshold = special.logit(number_between("false_positive_above", above, 0, 1))
+    threshold = number_between("false_positive_above", above, 0, 1)
     hard = []
     for index in tqdm(range(len(dataset)), desc="Finding false positives", unit="study"):
         if with_cancers and dataset.data[index]["prepared"].label:
@@ -37,9 +36,9 @@ def find_hard_cases(
             continue
         item = dataset[index]
         logits = inferer(item["image"][None].to(network.provenance.device), network.bare_logits)
-        values = lesion_maps(logits, item["study"], item["preparation"].findings_within_mm)[0]
-        min_size = min_voxels(item["study"].grid.voxel_mm3, min_volume_mm3)
-        if has_false_positive(values, item["label"][0].numpy() > 0, threshold, min_size):
+        decision = Decision(threshold, min_volume_mm3, item["preparation"].findings_within_mm)
+        regions = decision(lesion_maps(logits)[0], item["study"]).regions
+        if any(not (region.values(item["label"][0].numpy()) > 0).any() for region in regions):
             hard.append(index)
     kind = "views have a cancer or" if with_cancers else "studies have"
     logger.info("%d of %d training %s a false positive above %g.", len(hard), len(dataset), kind, above)

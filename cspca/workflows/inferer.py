@@ -9,10 +9,9 @@ from monai.data.utils import dense_patch_slices
 from monai.inferers import Inferer, sliding_window_inference
 from torch import Tensor
 
-from analysis.decision import anchored
 from analysis.errors import InputError
-from analysis.prepared import PreparedStudy
 from cspca.networks.precision import has_fast_bfloat16, mixed_precision
+from cspca.runner.config import RunningConfig
 
 FIELD_OVERLAP = 0.25
 
@@ -44,13 +43,12 @@ class FieldInferer(Inferer):
         self.precision = precision
         self.network_arguments = network_arguments
 
-    def __call__(self, inputs: Tensor, network: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        mixed = self.precision == "bfloat16" or (
-            self.precision == "auto" and has_fast_bfloat16(inputs.device)
-        )
+    def is_mixed_on(self, device: torch.device) -> bool:
+        return self.precision == "bfloat16" or (self.precision == "auto" and has_fast_bfloat16(device))
 
+    def __call__(self, inputs: Tensor, network: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         def predict(field: Tensor) -> Tensor:
-            with mixed_precision(field.device, mixed):
+            with mixed_precision(field.device, self.is_mixed_on(field.device)):
                 return network(field, *args, **self.network_arguments, **kwargs)
 
         if inputs.shape[2:] == self.field:
@@ -65,9 +63,16 @@ def log_odds(logits: Tensor) -> Tensor:
     return logits[:, 1::2] - logits[:, 0::2]
 
 
-def lesion_maps(logits: Tensor, study: PreparedStudy, within_mm: float | None) -> np.ndarray:
-    """The log-odds on which one study is decided: none in padding, and no region far from the gland."""
-    maps = np.where(study.inside, log_odds(logits)[0].cpu().numpy(), -np.inf)
-    if within_mm is None or np.isnan(maps).any():  # NaN stays, for the writer to fail the study.
-        return maps
-    return np.stack([anchored(each, study.gland_distance_mm <= within_mm) for each in maps])
+def lesion_maps(logits: Tensor) -> np.ndarray:
+    """`log_odds` of a batch of one study, as a decision takes them."""
+    return log_odds(logits)[0].cpu().numpy()
+
+
+def precision_in_effect(config: RunningConfig, device: torch.device | str | None) -> dict[str, str]:
+    """`precision`, as the config's inferer has it on `device`."""
+    for inferer in map(config.built, ("inferer", "train::inferer", "field_inferer")):
+        if isinstance(inferer, FieldInferer):
+            return {
+                "precision": "bfloat16" if inferer.is_mixed_on(torch.device(device or "cpu")) else "float32"
+            }
+    return {}

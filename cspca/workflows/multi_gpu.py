@@ -53,11 +53,12 @@ def parallel(network: nn.Module, find_unused_parameters: Any) -> nn.Module:
     # A 1x1x1 kernel's strides differ only along axes of length one, and torch warns of the first alone.
     warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     # Buffers are shared before tuning. At each forward pass, ranks would have to make equally many.
-    return DistributedDataParallel(
+    wrapper = DistributedDataParallel(
         network,
         forward_sync_buffers=False,
         find_unused_parameters=flag("find_unused_parameters", find_unused_parameters),
     )
+    return ranks.until_leaving(wrapper)
 
 
 def find_hard_cases(dataset: Dataset, **search: Any) -> list[int]:

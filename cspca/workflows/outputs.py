@@ -1,9 +1,9 @@
 """Writing an evaluator's output as a run folder."""
 
 import logging
+import os
 from collections import Counter
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,41 +15,49 @@ from analysis import shift
 from analysis.errors import InputError
 from analysis.files import write_table
 from analysis.run_folder import CALIBRATED, TRAINED, TUNED, case_folder
+from analysis.run_header import EVALUATION, IDEAL, RunHeader, library_versions
 from analysis.run_writer import CaseInfo, RunWriter
 from analysis.summary import format_summary, summarise_run
+from analysis.verdict import Explain, Verdict
 from cspca.data.case_info import case_info
 from cspca.data.cohort import PreparedCase
-from cspca.dicom_output import require_highdicom, write_dicom
-from cspca.ensemble import Ensemble
-from cspca.weights import Weights
-from cspca.workflows import as_run
+from cspca.data.manifest import Case
+from cspca.results.dicom import require_highdicom, write_dicom
+from cspca.runner.config import RunningConfig
+from cspca.runner.described import described_config
+from cspca.weights import TrainedModel, Weights
 from cspca.workflows.cohorts import RunCohort, raise_if_failed
-from cspca.workflows.selection import study_log_odds
+from cspca.workflows.inferer import lesion_maps, precision_in_effect
 from cspca.workflows.settings import flag, number_between
+from cspca.workflows.transforms import Scenariod
 
 logger = logging.getLogger(__name__)
 
 
-def run_threshold(weights: Weights, threshold: Any) -> float:
-    return weights.threshold_or(None if threshold is None else number_between("threshold", threshold, 0, 1))
+def run_threshold(weights: TrainedModel, threshold: Any) -> float:
+    """`--threshold`, or else the model's own."""
+    given = None if threshold is None else number_between("threshold", threshold, 0, 1)
+    return weights.decision(given).threshold
 
 
 class RunFolder:
     """`kind` is "inference" or "evaluation". A null `threshold` means the one stored with the weights."""
 
     writer: RunWriter
+    variant: str | None = None
 
     def __init__(
         self,
         kind: str,
         output_dir: Path,
-        weights: Weights,
+        weights: TrainedModel,
         cohort: RunCohort,
         threshold: float | None,
         settings: dict[str, Any],
         scenario: str = "ideal",
         dicom_output: Any = False,
     ) -> None:
+        self.config = RunningConfig.find()
         self.kind = kind
         self.output_dir = output_dir
         self.weights = weights
@@ -61,63 +69,78 @@ class RunFolder:
             require_highdicom()
         self.without_dicom: list[str] = []
         self.statistics: list[dict[str, float]] = []
-        self.threshold = run_threshold(weights, threshold)
+        self.decision = weights.decision(run_threshold(weights, threshold))
         self.bare_threshold = weights.bare_threshold if threshold is None else None
 
     def start(self) -> None:
-        provenance = self.weights.provenance
-        if isinstance(self.weights, Ensemble):
-            logger.info(
-                "Running %s:\n  %s", self.weights, "\n  ".join(sorted(map(str, self.weights.members)))
-            )
-        self.writer = RunWriter(
-            self.output_dir,
-            self.cohort.prepared_dir,
-            threshold=self.threshold,
-            bare_threshold=self.bare_threshold,
-            min_volume_mm3=provenance.min_volume_mm3,
-            demo_weights=provenance.demo,
-            description={
-                "kind": self.kind,
-                "model": provenance.title,
-                "backbone": provenance.backbone,
-                "seed": provenance.seed,
-                "fold": self.cohort.fold,
-                "scenario": as_run.scenario(self.scenario),
-                "settings": self.settings | as_run.precision(self.settings.get("device")),
-                "config": as_run.config(),
-                "weights": {"model": provenance.sha256, "backbone": provenance.backbone_sha256},
-                "provenance": asdict(provenance),
-                "versions": {name: version(name) for name in ("monai", "torch")},
-                **(self.weights.described(self.output_dir) if isinstance(self.weights, Ensemble) else {}),
-            },
-        )
+        if self.weights.is_average:
+            members = sorted(map(str, self.weights.members))
+            logger.info("Running %s:\n  %s", self.weights, "\n  ".join(members))
+        self.writer = RunWriter(self.output_dir, self.cohort.prepared_dir, self._header())
         for study in self.cohort.studies:
             if study.path is None:
                 self.writer.add_failure(self._case_info(study), study.reason)
         self.bar = tqdm(total=len(self.cohort.items()), desc="Detecting", unit="study")
 
-    def add(self, engine: Any, explain: Any = None) -> None:
+    def add(self, engine: Any, explain: Explain | None = None) -> Verdict | None:
+        """Record the study that the evaluator has just seen. `None` if it fails."""
         prepared, study = engine.state.batch["prepared"], engine.state.batch["study"]
-        self.writer.add(
-            self._case_info(prepared), study, prepared.path.name, *study_log_odds(engine), explain=explain
+        log_odds = lesion_maps(engine.state.output["pred"])
+        verdict = self.writer.add(
+            self._case_info(prepared), study, prepared.path.name, *log_odds, explain=explain
         )
-        if prepared.case.case_id not in self.writer.failures:
+        if verdict is not None:
             self.statistics.append(shift.study_statistics(study))
+            if self.dicom_output:
+                self._write_dicom(prepared.case, verdict)
         self.bar.update()
+        return verdict
 
     def finish(self) -> None:
         self.bar.close()
-        if self.kind == "evaluation" and (record := self.weights.record) and record.tune_scores:
+        if self.kind == EVALUATION and (record := self.weights.record) and record.tune_scores:
             write_table(self.output_dir / "tune.csv", pd.DataFrame(record.tune_scores))
-        if self.dicom_output:
-            self._write_dicom()
-        self.writer.finish(self._shift_check(), self._measure if self.kind == "evaluation" else None)
+        self.writer.finish(self._shift_check(), self._measure if self.kind == EVALUATION else None)
         self._log_marks()
         logger.info("%s Wrote %s.", self._tally(), self.output_dir)
         raise_if_failed(len(self.writer.failures), self.output_dir / "cases.csv")
         if self.without_dicom:
             raise InputError("no DICOM could be written for:\n  " + "\n  ".join(self.without_dicom))
+
+    def _header(self) -> RunHeader:
+        provenance, device = self.weights.provenance, self.settings.get("device")
+        return RunHeader(
+            kind=self.kind,
+            model=provenance.title,
+            threshold=self.decision.threshold,
+            bare_threshold=self.bare_threshold,
+            min_volume_mm3=self.decision.min_volume_mm3,
+            findings_within_mm=self.decision.within_mm,
+            demo_weights=provenance.demo,
+            backbone=provenance.backbone,
+            variant=self.variant,
+            seed=provenance.seed,
+            fold=self.cohort.fold,
+            scenario=self._scenario_in_effect(),
+            flip=self.weights.flip,
+            members=[self._member(member) for member in self.weights.members if self.weights.is_average],
+            weights={"model": provenance.sha256, "backbone": provenance.backbone_sha256},
+            versions=library_versions("monai", "torch"),
+            settings=self.settings | precision_in_effect(self.config, device),
+            config=described_config(self.config),
+            provenance=asdict(provenance),
+        )
+
+    def _member(self, member: Weights) -> dict[str, Any]:
+        file = Path(os.path.relpath(member.path.resolve(), self.output_dir.resolve())).as_posix()
+        facts = ("sha256", "backbone_sha256", "seed", "fold", "demo")
+        return {"file": file} | {name: getattr(member.provenance, name) for name in facts}
+
+    def _scenario_in_effect(self) -> str:
+        if self.config.built("dataset") is None:
+            return self.scenario
+        spoilers = (step for step in self.config.transforms("dataset", Scenariod) if step.fault != IDEAL)
+        return "+".join(f"{step.fault}_{step.sequence}" for step in spoilers) or IDEAL
 
     def _measure(self) -> None:
         logger.info("%s", format_summary(summarise_run(self.output_dir)))
@@ -145,24 +168,20 @@ class RunFolder:
         if incomplete := sum(bool(row["missing_sequences"]) for row in rows):
             logger.warning("Studies scored without HBV or ADC, and marked so: %d.", incomplete)
 
-    def _shift_check(self) -> dict[str, Any]:
+    def _shift_check(self) -> dict[str, Any] | None:
         if not (references := self.weights.shift_references):
-            return {}
+            return None
         scores = [row["score"] for row in self.writer.rows if row["status"] == "ok"]
         results = (shift.compare(each, self.statistics, scores) for each in references)
         result = max(results, key=lambda each: (len(each["moved"]), len(each["signal"])))
         logger.log(logging.WARNING if result["moved"] else logging.INFO, "%s", result["summary"])
-        return {"shift": result}
+        return result
 
-    def _write_dicom(self) -> None:
-        for case in (study.case for study in self.cohort.studies):
-            if case.case_id in self.writer.failures:
-                continue
-            try:
-                if not write_dicom(case, case_folder(self.output_dir, case.case_id), self.weights.provenance):
-                    self.without_dicom.append(f"{case.case_id}: its T2W, {case.t2w}, is not DICOM")
-            except InputError as error:
-                self.without_dicom.append(f"{case.case_id}: {error}")
+    def _write_dicom(self, case: Case, verdict: Verdict) -> None:
+        try:
+            write_dicom(case, verdict, self.weights.provenance, case_folder(self.output_dir, case.case_id))
+        except InputError as error:
+            self.without_dicom.append(f"{case.case_id}: {error}")
 
 
 class WriteEachCase:

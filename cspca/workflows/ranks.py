@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from datetime import timedelta
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import distributed, nn
@@ -21,6 +22,7 @@ _PATIENCE = timedelta(days=30)
 _LOST_PEER = re.compile(r"(closed|reset) by peer|Broken pipe")
 # All but gradients and buffers goes through this gloo group, where a rank can wait for hours of preparation.
 _group: ContextVar[distributed.ProcessGroup | None] = ContextVar("group", default=None)
+_wrappers: WeakSet[nn.Module] = WeakSet()
 
 
 def launched() -> int:
@@ -58,11 +60,21 @@ def join(device: str | torch.device) -> None:
         logging.disable(logging.WARNING)
 
 
+def until_leaving(wrapper: nn.Module) -> nn.Module:
+    """Note a `DistributedDataParallel`, which would otherwise keep the group alive after `leave`."""
+    _wrappers.add(wrapper)
+    return wrapper
+
+
 def leave() -> None:
+    """End the group's threads too. One that frees a tensor while Python exits aborts the process."""
     wait()
     if rank():
         logging.disable(logging.NOTSET)
     _group.set(None)
+    for wrapper in _wrappers:
+        del wrapper.reducer, wrapper.logger, wrapper.process_group
+    _wrappers.clear()
     distributed.destroy_process_group()
 
 

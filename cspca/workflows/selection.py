@@ -11,24 +11,15 @@ from scipy import special
 
 from analysis import metrics
 from analysis.calibration import tuned_threshold
-from analysis.decision import critical_threshold, min_voxels
-from analysis.masks import dice
+from analysis.masks import mask_dice
+from analysis.verdict import EVEN_ODDS, Decision
 from cspca.networks import Backbone
 from cspca.workflows import ranks
 from cspca.workflows.inferer import lesion_maps
 from cspca.workflows.settings import number_between
 
-EVEN_ODDS = 0.5
 _MOST_EXTREME_LOG_ODDS = 15
 """Beyond this, a probability in float32 is 0 or 1."""
-
-
-def study_log_odds(engine: Engine) -> np.ndarray:
-    """The maps of the one study that an evaluator has just seen."""
-    state: Any = engine.state
-    return lesion_maps(
-        state.output["pred"], state.batch["study"], state.batch["preparation"].findings_within_mm
-    )
 
 
 class ScoreTuneSet:
@@ -49,13 +40,14 @@ class ScoreTuneSet:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._summarise)
 
     def _score_study(self, engine: Any) -> None:
-        study, maps = engine.state.batch["study"], study_log_odds(engine)
-        min_size = min_voxels(study.grid.voxel_mm3, self.min_volume_mm3)
-        scores = [critical_threshold(each, min_size) for each in maps]
-        row = {"label": engine.state.batch["prepared"].label, "dice": np.nan}
+        item = engine.state.batch
+        study, within_mm = item["study"], item["preparation"].findings_within_mm
+        decision = Decision(self.threshold or EVEN_ODDS, self.min_volume_mm3, within_mm)
+        verdicts = [decision(values, study) for values in lesion_maps(engine.state.output["pred"])]
+        scores = [verdict.score for verdict in verdicts]
+        row = {"label": item["prepared"].label, "dice": np.nan}
         if study.lesion is not None and study.lesion.any():
-            found, truth = maps[0] > special.logit(self.threshold or EVEN_ODDS), study.lesion > 0
-            row["dice"] = float(dice((found & truth).sum(), found.sum(), truth.sum()))
+            row["dice"] = mask_dice(verdicts[0].log_odds > decision.cut, study.lesion > 0)
         self.rows.append(row | dict(zip(("score", "bare_score"), scores, strict=False)))
 
     def _summarise(self, engine: Any) -> None:

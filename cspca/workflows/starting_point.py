@@ -4,8 +4,8 @@ from typing import Any
 
 from cspca.data.preparation import Preparation
 from cspca.networks import Network, RefinedNetwork
+from cspca.runner.config import RunningConfig
 from cspca.weights import Weights, architecture
-from cspca.workflows import as_run
 from cspca.workflows.feature_cache import FeatureCache
 from cspca.workflows.settings import flag
 
@@ -18,7 +18,7 @@ def recipe_to_use(recipe: str | None, dataset_dir: Any, start_from: Weights | No
     """The one named. Otherwise a trained network keeps the input and the pace that it knows."""
     if recipe is not None or dataset_dir is None:
         return recipe
-    if as_run.starts_from_a_file():
+    if RunningConfig.find().starts_from_a_file:
         return "paper"
     return "paper" if start_from and start_from.provenance.training["settings"]["recipe"] == "paper" else None
 

@@ -16,18 +16,23 @@ from analysis.errors import InputError
 from analysis.files import write_json, write_table
 from analysis.folders import claim, keep_aside, release
 from analysis.prepared import SEQUENCES, PreparedStudy
+from analysis.verdict import EVEN_ODDS
 from cspca.data.digests import text_digest
-from cspca.fingerprints import Fingerprints
 from cspca.glands.finder import GlandFinder
-from cspca.networks.base import GLAND_FINDER
-from cspca.provenance import Provenance, weights_digest
-from cspca.training_record import TrainingRecord, identities, network_settings
+from cspca.networks.base import GLAND_FINDER, weights_digest
+from cspca.runner.config import RunningConfig
+from cspca.runner.described import NO_EFFECT_ON_RESULT, described_config, network_settings, trainer_settings
+from cspca.runner.overrides import refuse_idle_recipes
 from cspca.weights import Weights
-from cspca.workflows import as_run, ranks
+from cspca.weights.fingerprints import Fingerprints
+from cspca.weights.provenance import Provenance
+from cspca.weights.record import TrainingRecord, identities
+from cspca.workflows import ranks
 from cspca.workflows.cohorts import TrainingCohort, raise_if_failed
-from cspca.workflows.launch import running_config
-from cspca.workflows.selection import EVEN_ODDS, Selection
+from cspca.workflows.inferer import precision_in_effect
+from cspca.workflows.selection import Selection
 from cspca.workflows.settings import number_from
+from cspca.workflows.transforms import RandModalityDropoutd
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +61,8 @@ class Training:
         backbone: Weights | None = None,
         start_from: Weights | None = None,
     ) -> None:
+        self.config = RunningConfig.find()
+        refuse_idle_recipes(self.config, settings.recipe)
         self.bundle = bundle
         self.architecture = architecture
         self.output_dir = output_dir
@@ -87,14 +94,14 @@ class Training:
 
     @ranks.once
     def finish(self, gland_finder: GlandFinder | None = None) -> None:
-        """Without a new `gland_finder`, that of the weights built on is carried over."""
+        """Without a new `gland_finder`, that of the weights built on is kept."""
         state = self.selection.evaluator.network.state_dict() | self.selection.parameters
         if gland_finder is not None:
             state |= gland_finder.network.state_dict(prefix=GLAND_FINDER)
         elif self.backbone is not None:
-            state |= {f"backbone.{name}": each for name, each in self.backbone.carried().items()}
+            state |= {f"backbone.{name}": each for name, each in self.backbone.gland_finder_tensors().items()}
         elif self.base is not None:
-            state |= self.base.carried()
+            state |= self.base.gland_finder_tensors()
         provenance, record = self._provenance(state), self._record()
         with self.destination.held() as stored:
             provenance, record = self._with_calibration(provenance, record, stored)
@@ -113,7 +120,9 @@ class Training:
 
     def _announce(self) -> None:
         recipe, device = self.settings.recipe, torch.device(self.selection.evaluator.state.device or "cpu")
-        epochs = as_run.planned_epochs(self.settings.epochs)
+        epochs = self.config.parser.get_parsed_content(
+            "train::trainer::max_epochs", default=self.settings.epochs
+        )
         logger.info("Training with --recipe %s --epochs %d on %s.", recipe, epochs, device)
         if recipe != "demo" and device.type == "cpu" and self.base is None:
             logger.warning(
@@ -123,9 +132,7 @@ class Training:
 
     def _fingerprint(self) -> str:
         """Only the same config, studies, backbone and number of processes may resume a checkpoint."""
-        config = {
-            key: value for key, value in running_config().items() if key not in as_run.NO_EFFECT_ON_RESULT
-        }
+        config = {key: value for key, value in self.config.content.items() if key not in NO_EFFECT_ON_RESULT}
         cohort = self.cohort
         studies = [
             [(each.path and each.path.name, each.label) for each in part]
@@ -149,13 +156,13 @@ class Training:
     def _provenance(self, state: dict[str, Tensor]) -> Provenance:
         sha256 = weights_digest(state)
         base = None if self.backbone is None else self.backbone.provenance
-        dropout = self.modality_dropout if base else as_run.modality_dropout(self.modality_dropout)
-        settings = vars(self.settings) | as_run.training_settings()
-        settings |= as_run.precision(self.selection.evaluator.state.device)
+        dropout = self._modality_dropout_in_effect()
+        settings = vars(self.settings) | trainer_settings(self.config)
+        settings |= precision_in_effect(self.config, self.selection.evaluator.state.device)
         settings |= {"modality_dropout": dropout} if "modality_dropout" in settings else {}
         scans = Fingerprints.of(self.cohort.train, self.cohort.tune)
         scans = scans | self.base.fingerprints if self.base else scans
-        scans = replace(scans, complete=False) if as_run.starts_from_a_file() else scans
+        scans = replace(scans, complete=False) if self.config.starts_from_a_file else scans
         inherited_threshold = self.base.provenance.threshold if self.base else EVEN_ODDS
         own_thresholds = {"bare_threshold": base.threshold} if base and self.threshold is None else {}
         return Provenance(
@@ -176,13 +183,19 @@ class Training:
                 "kept_epoch": self.selection.epoch,
                 "processes": self.processes,
                 "settings": settings,
-                "config": as_run.config(),
+                "config": described_config(self.config),
             },
             versions={name: version(name) for name in ("cspca", "monai", "torch")},
             sha256=sha256,
             backbone_sha256=base.sha256 if base else sha256,
             extras={"shift": self._shift_reference(), "scans": scans.stored(), **own_thresholds},
         )
+
+    def _modality_dropout_in_effect(self) -> float:
+        if self.backbone is not None or self.config.built("train::dataset") is None:
+            return self.modality_dropout
+        steps = self.config.transforms("train::dataset", RandModalityDropoutd)
+        return max((step.prob for step in steps), default=0.0)
 
     def _shift_reference(self) -> dict[str, Any]:
         paths = [study.path for study in self.cohort.train + self.cohort.tune if study.path]
@@ -206,8 +219,8 @@ class Training:
             tune_scores=self.selection.scores,
             held_out=sorted(held_out),
             calibrated=calibrated,
-            partial=as_run.starts_from_a_file() or not (self.base is None or self.base.has_whole_record),
-            network=network_settings(running_config()),
+            partial=self.config.starts_from_a_file or not (self.base is None or self.base.has_whole_record),
+            network=network_settings(self.config.content),
         )
 
     def _with_calibration(

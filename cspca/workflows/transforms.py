@@ -9,8 +9,8 @@ from monai.transforms import Randomizable, Transform
 
 from analysis.errors import InputError
 from analysis.prepared import SEQUENCES, PreparedStudy
+from cspca.data.normalisation import normalised
 from cspca.workflows.inferer import field_slices
-from cspca.workflows.normalisation import normalised
 
 Item = Mapping[Hashable, Any]
 SCENARIOS = ("ideal", *(f"{fault}_{name}" for fault in ("missing", "artifact") for name in SEQUENCES))

@@ -5,6 +5,7 @@ from scipy.spatial.transform import Rotation
 
 from analysis.grid import Grid
 from analysis.prepared import PreparedStudy
+from analysis.run_header import RunHeader
 from analysis.run_writer import CaseInfo, RunWriter
 
 SHAPE = (10, 48, 48)
@@ -66,7 +67,7 @@ def logit_map(*peaks):
 def write_run(folder, cases, *, threshold=0.5, failures=(), **description):
     """`cases` holds (CaseInfo, study, logits) or (CaseInfo, study, logits, bare logits)."""
     prepared = folder.parent / f"{folder.name}-prepared"
-    writer = RunWriter(folder, prepared, threshold=threshold, description={"model": "test"} | description)
+    writer = RunWriter(folder, prepared, RunHeader(threshold=threshold, **{"model": "test"} | description))
     for number, (case, study, *maps) in enumerate(cases):
         study.save(prepared / f"{number}.npz")
         writer.add(case, study, f"{number}.npz", *maps)

@@ -14,6 +14,7 @@ from tests.analysis.builders import refined_cohort, write_run
 KILLED_AT_STEP = """
 import os, signal, sys
 from pathlib import Path
+from analysis.run_header import RunHeader
 from analysis.run_writer import RunWriter
 
 def count(event, _):
@@ -24,7 +25,7 @@ for last, folder in enumerate(map(Path, sys.argv[1:])):
     if not (child := os.fork()):
         steps = iter(range(10**6))
         sys.addaudithook(count)
-        RunWriter(folder, folder, threshold=0.5, description={})
+        RunWriter(folder, folder, RunHeader(threshold=0.5))
         os._exit(0)
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 """

@@ -14,6 +14,7 @@ from analysis.region_table import lesions_and_mirrors, run_regions
 from analysis.regions import lesions
 from analysis.report import write_report
 from analysis.run import Run
+from analysis.run_header import RunHeader
 from analysis.run_writer import CaseInfo, RunWriter
 from analysis.summary import format_summary, summarise_run
 from tests.analysis.builders import LESION, MIMIC, logit_map, make_study, painted, refined_cohort, write_run
@@ -132,7 +133,7 @@ def test_the_report_sets_variants_side_by_side_and_pools_their_seeds(tmp_path):
 def test_a_writer_takes_further_fields_and_the_report_shows_a_shift(tmp_path, moved, style):
     study, run = make_study([LESION]), tmp_path / "run"
     study.save(tmp_path / "a.npz")
-    writer = RunWriter(run, tmp_path, threshold=0.5, description={})
+    writer = RunWriter(run, tmp_path, RunHeader(threshold=0.5))
     logits = logit_map((MIMIC, 1), (LESION, 3))
     writer.add(CaseInfo("a", "a", 1), study, "a.npz", logits, explain=lambda rs: [{"n": r.size} for r in rs])
     writer.finish({"shift": {"summary": "ADC <is> compared.", "moved": moved}, "threshold": 0.9})

@@ -11,6 +11,7 @@ from analysis.files import read_table, write_table
 from analysis.report import Options, write_report
 from analysis.report.privacy import without_paths
 from analysis.run import Run
+from analysis.run_header import RunHeader
 from analysis.run_writer import CaseInfo, RunWriter
 from analysis.summary import format_summary, summarise_run
 from tests.analysis.builders import LESION, MIMIC, logit_map, make_study, refined_cohort, write_run
@@ -63,7 +64,7 @@ def test_absent_and_computed_sequences_are_marked_in_every_output(tmp_path):
     notes = ("hbv: computed at b=1400 from b=50, 800", "diffusion: moved by 5 mm", "gland: found by a model")
     study = replace(whole, signal={name: whole.signal[name] for name in ("t2w", "hbv")}, notes=notes)
     run = tmp_path / "run"
-    writer = RunWriter(run, tmp_path, threshold=0.5, demo_weights=True, description={})
+    writer = RunWriter(run, tmp_path, RunHeader(demo_weights=True, threshold=0.5))
     for name, each in {"a": study, "b": whole}.items():
         each.save(tmp_path / f"{name}.npz")
         writer.add(CaseInfo(name, name, 1), each, f"{name}.npz", logit_map((LESION, 2)))

@@ -19,6 +19,7 @@ from analysis.files import read_table, write_table, written_whole
 from analysis.grid import Grid
 from analysis.prepared import PreparedStudy
 from analysis.run import Run
+from analysis.run_header import RunHeader
 from analysis.run_writer import CaseInfo, RunWriter
 from analysis.summary import format_summary, summarise_run
 from tests.analysis.builders import (
@@ -144,7 +145,7 @@ def test_someone_elses_files_in_a_case_folder_stay_where_they_are(folder):
 
 def test_a_stopped_run_can_be_started_again(folder):
     case, study, logits = one_case()
-    RunWriter(folder, folder, threshold=0.5, description={}).add(case, study, "a.npz", logits)
+    RunWriter(folder, folder, RunHeader(threshold=0.5)).add(case, study, "a.npz", logits)
     assert list(Run.load(write_run(folder, [one_case()])).cases["status"]) == ["ok"]
 
 
@@ -157,15 +158,13 @@ def test_a_run_moves_together_with_its_prepared_studies(tmp_path):
 def test_missing_unfinished_and_newer_runs_are_refused(folder):
     with pytest.raises(InputError, match="not a run folder"):
         Run.load(folder)
-    writer = RunWriter(
-        folder, folder, threshold=0.5, description={"complete": True, "versions": {"torch": "2"}}
-    )
+    writer = RunWriter(folder, folder, RunHeader(threshold=0.5))
     with pytest.raises(InputError, match="stopped before it finished"):
         Run.load(folder)
     writer.finish()
     header = Run.load(folder).header
-    assert {"cspca", "torch"} <= header["versions"].keys()
-    (folder / "run.json").write_text(json.dumps(header | {"format_version": 2}))
+    assert "cspca" in header.versions
+    replace(header, format_version=2).write(folder)
     with pytest.raises(InputError, match="newer release"):
         Run.load(folder)
 

@@ -1,5 +1,6 @@
 """Runs inside each process of a torchrun test, and writes down what that process did."""
 
+import atexit
 import os
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import torch
 from ignite.engine import Events
 
 from analysis.errors import InputError
-from cspca.provenance import weights_digest
+from cspca.networks.base import weights_digest
 from cspca.workflows import demo
 
 
@@ -41,3 +42,8 @@ def watch(trainer, evaluator, hard_cases=None):
         seen["statistic"] = evaluator.network.statistic.item()
         seen["weights"] = weights_digest(evaluator.network.state_dict())
         torch.save(seen, Path(f"rank{rank}.pth"))
+
+    @atexit.register
+    def note_threads():
+        names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+        Path(f"threads{rank}.txt").write_text("".join(names))

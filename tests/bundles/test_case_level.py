@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from benchmarks.refinement import measure
-from cspca.commands.init import BUNDLES
-from cspca.provenance import weights_digest
+from cspca.networks.base import weights_digest
+from cspca.runner.bundles import BUNDLES
 from cspca.weights import Weights
 from cspca.workflows.best_ranking import BestRanking
 from cspca.workflows.cohorts import RunCohort

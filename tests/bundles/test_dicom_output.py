@@ -16,13 +16,14 @@ from scipy import ndimage
 
 from analysis.errors import InputError
 from analysis.files import write_table
+from analysis.run_header import RunHeader
 from analysis.run_writer import DEMO_MARK, CaseInfo, RunWriter
 from cspca.data.dataset import load_dataset
 from cspca.data.manifest import Case, manifest_table
 from cspca.data.preparation import Preparation, prepare_study
 from cspca.data.sources import Source
-from cspca.dicom_output import write_dicom
-from cspca.provenance import Provenance
+from cspca.results.dicom import write_dicom
+from cspca.weights.provenance import Provenance
 from tests.data.test_dicom import changed, item, save
 
 REAL = Provenance(
@@ -58,12 +59,13 @@ def t2w(case):
         return [pydicom.dcmread(io.BytesIO(archive.read(name))) for name in names]
 
 
-def results(folder, study, lesion=3.0, cube=1.0):
+def results(case, folder, study, provenance=REAL, lesion=3.0, cube=1.0):
     """The lesion, and a cube of 2 x 6 x 6 voxels away from it, at these log-odds."""
     logits = np.where(study.lesion > 0, lesion, -9.0)
     logits[18:20, 30:36, 80:86] = cube
-    writer = RunWriter(folder / "run", folder, threshold=0.5, description={})
-    writer.add(CaseInfo("px", "px", 1), study, "", logits)
+    writer = RunWriter(folder / "run", folder, RunHeader(threshold=0.5))
+    verdict = writer.add(CaseInfo("px", "px", 1), study, "", logits)
+    write_dicom(case, verdict, provenance, folder / "run/px")
     return folder / "run/px"
 
 
@@ -122,8 +124,7 @@ def measurements(case_dir):
 
 
 def test_the_segmentation_lies_where_the_nifti_does_and_the_report_measures_it(tmp_path, case, study, t2w):
-    case_dir = results(tmp_path, study)
-    assert write_dicom(case, case_dir, REAL)
+    case_dir = results(case, tmp_path, study)
     assert_matches_nifti(case_dir)
     segmentation, report = (pydicom.dcmread(case_dir / name) for name in ("segmentation.dcm", "report.dcm"))
     np.testing.assert_allclose(points_by_segment(segmentation)[1].mean(axis=0), (28.0, 33.2, -38.4), atol=0.1)
@@ -148,7 +149,7 @@ def test_shuffled_anonymised_files_get_each_frame_on_its_own_slice(tmp_path, cas
     for each in changed(t2w, SpecificCharacterSet="ISO_IR 100", PatientName="Müller^Jörg"):
         del each.PatientBirthDate, each.AccessionNumber, each.StudyID, each.SliceThickness
     source = save(tmp_path / "t2w", random.Random(0).sample(t2w, len(t2w)))
-    write_dicom(replace(case, t2w=source), case_dir := results(tmp_path, study), REAL)
+    case_dir = results(replace(case, t2w=source), tmp_path, study)
     assert_matches_nifti(case_dir)
     segmentation = pydicom.dcmread(case_dir / "segmentation.dcm")
     positions = {each.SOPInstanceUID: each.ImagePositionPatient for each in t2w}
@@ -160,7 +161,7 @@ def test_shuffled_anonymised_files_get_each_frame_on_its_own_slice(tmp_path, cas
 
 def test_an_enhanced_file_with_shuffled_frames(tmp_path, case, study, t2w):
     source = save(tmp_path / "t2w", [as_enhanced(random.Random(0).sample(t2w, len(t2w)))])
-    write_dicom(replace(case, t2w=source), case_dir := results(tmp_path, study), REAL)
+    case_dir = results(replace(case, t2w=source), tmp_path, study)
     assert_matches_nifti(case_dir)
 
 
@@ -168,13 +169,13 @@ def test_an_enhanced_file_with_shuffled_frames(tmp_path, case, study, t2w):
 def test_a_single_finding(tmp_path, case, study, slices):
     lesion = np.zeros_like(study.lesion)
     lesion[14 : 14 + slices, 60:66, 60:66] = 1
-    write_dicom(case, case_dir := results(tmp_path, replace(study, lesion=lesion), cube=-9), REAL)
+    case_dir = results(case, tmp_path, replace(study, lesion=lesion), cube=-9)
     assert_matches_nifti(case_dir)
     assert measurements(case_dir)["Finding 1"]["Volume"] == pytest.approx(slices * 36 * 0.75)
 
 
 def test_saturated_findings_stay_apart(tmp_path, case, study):
-    write_dicom(case, case_dir := results(tmp_path, study, lesion=30, cube=40), REAL)
+    case_dir = results(case, tmp_path, study, lesion=30, cube=40)
     findings = json.loads((case_dir / "findings.json").read_text())["findings"]
     points = points_by_segment(pydicom.dcmread(case_dir / "segmentation.dcm"))
     assert ndimage.label(nib.load(case_dir / "detection.nii.gz").get_fdata() == 1)[1] == len(points) == 2
@@ -183,7 +184,7 @@ def test_saturated_findings_stay_apart(tmp_path, case, study):
 
 
 def test_no_findings_give_valid_output_which_demo_weights_mark(tmp_path, case, study):
-    write_dicom(case, case_dir := results(tmp_path, study, lesion=-9, cube=-9), replace(REAL, demo=True))
+    case_dir = results(case, tmp_path, study, lesion=-9, cube=-9, provenance=replace(REAL, demo=True))
     segmentation = hd.seg.segread(case_dir / "segmentation.dcm")
     assert segmentation.pixel_array.shape == (19, 384, 384)
     assert not segmentation.pixel_array.any()
@@ -210,7 +211,7 @@ def test_no_findings_give_valid_output_which_demo_weights_mark(tmp_path, case, s
 )
 def test_both_objects_say_what_the_scanner_did_not_supply(tmp_path, case, study, absent, notes, mark):
     signal = {name: values for name, values in study.signal.items() if name not in absent}
-    write_dicom(case, case_dir := results(tmp_path, replace(study, signal=signal, notes=notes)), REAL)
+    case_dir = results(case, tmp_path, replace(study, signal=signal, notes=notes))
     for name in ("segmentation.dcm", "report.dcm"):
         assert pydicom.dcmread(case_dir / name).SeriesDescription == mark
     assert mark in measurements(case_dir)
@@ -218,18 +219,18 @@ def test_both_objects_say_what_the_scanner_did_not_supply(tmp_path, case, study,
 
 def test_a_slice_that_was_exported_twice_is_referred_to_once(tmp_path, case, study, t2w):
     source = save(tmp_path / "t2w", [*t2w, t2w[7]])
-    write_dicom(replace(case, t2w=source), case_dir := results(tmp_path, study), REAL)
+    case_dir = results(replace(case, t2w=source), tmp_path, study)
     assert_matches_nifti(case_dir)
 
 
 def test_our_own_findings_beside_the_scan_are_not_indexed_as_its_lesions(tmp_path, case, study, t2w):
-    write_dicom(replace(case, t2w=save(tmp_path / "t2w", t2w)), results(tmp_path, study), REAL)
+    results(replace(case, t2w=save(tmp_path / "t2w", t2w)), tmp_path, study)
     assert [each.lesion for each in load_dataset(tmp_path)] == [None]
 
 
 def test_an_ensemble_is_named_as_one(tmp_path, case, study):
     ensemble = replace(REAL, extras={"ensemble": {"size": 15, "flip": True}})
-    write_dicom(case, case_dir := results(tmp_path, study), ensemble)
+    case_dir = results(case, tmp_path, study, provenance=ensemble)
     segmentation = pydicom.dcmread(case_dir / "segmentation.dcm")
     assert (
         segmentation.SegmentSequence[0].SegmentAlgorithmName == "cspca p2a_refine ensemble of 15 with flips"
@@ -240,15 +241,16 @@ def test_a_series_with_no_frame_of_reference_is_refused(tmp_path, case, study, t
     for each in t2w:
         del each.FrameOfReferenceUID
     with pytest.raises(InputError, match="cannot refer to series 4"):
-        write_dicom(replace(case, t2w=save(tmp_path / "t2w", t2w)), results(tmp_path, study), REAL)
+        results(replace(case, t2w=save(tmp_path / "t2w", t2w)), tmp_path, study)
     assert not list(tmp_path.rglob("*.dcm"))
 
 
-def test_only_dicom_input_needs_highdicom(tmp_path, case, monkeypatch):
+def test_only_dicom_input_needs_highdicom(tmp_path, case, study, monkeypatch):
     monkeypatch.setitem(sys.modules, "highdicom", None)
-    assert not write_dicom(replace(case, t2w=case.gland), tmp_path, REAL)
+    with pytest.raises(InputError, match="is not DICOM"):
+        results(replace(case, t2w=case.gland), tmp_path, study)
     with pytest.raises(InputError, match="pip install highdicom"):
-        write_dicom(case, tmp_path, REAL)
+        results(case, tmp_path, study)
 
 
 def test_the_inference_config_writes_dicom_on_request(tmp_path, site, case):

@@ -1,6 +1,7 @@
 import shutil
 from contextlib import chdir
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,10 +14,10 @@ from analysis.errors import InputError
 from analysis.report.series import Options, load_series
 from analysis.run import Run
 from cspca.cli import main
-from cspca.ensemble import weights_files
 from cspca.handoff.calibrate import calibrate, weights_of
-from cspca.provenance import weights_digest
+from cspca.networks.base import weights_digest
 from cspca.weights import Weights
+from cspca.weights.ensemble import weights_files
 from cspca.workflows.averaging import Averaging, choose_weights
 from tests.bundles.site import edited_copy, passed_off_as_real, refused, table
 
@@ -74,11 +75,11 @@ def test_an_ensemble_gives_the_plain_average_of_its_members_runs(site, pair, bun
             first, second = (probability(run, case_id, model) for run in singles)
             assert np.abs(first - second).max() > 1e-3
             np.testing.assert_allclose(probability(whole, case_id, model), (first + second) / 2, atol=1e-6)
-    members = {(whole.folder / each["file"]).resolve(): each["sha256"] for each in whole.header["members"]}
+    members = {(whole.folder / each["file"]).resolve(): each["sha256"] for each in whole.header.members}
     assert members == {
-        site.folder / file: run.header["weights"]["model"] for file, run in zip(files, singles, strict=True)
+        site.folder / file: run.header.weights["model"] for file, run in zip(files, singles, strict=True)
     }
-    assert (whole.header["flip"], whole.header["seed"], whole.header["shift"]["scores"]) == (False, 7, None)
+    assert (whole.header.flip, whole.header.seed, whole.header.shift["scores"]) == (False, 7, None)
     assert singles[0].tune_scores() is not None
     assert whole.tune_scores() is None
 
@@ -113,7 +114,7 @@ def test_flips_mirror_the_patients_left_and_right_however_the_scan_is_stored(sit
         expected = (first + np.flip(second, axis)) / 2 * item["study"].inside
         assert np.abs(first - np.flip(second, axis)).max() > 1e-3
         np.testing.assert_allclose(probability(flipped, flipped.cases.index[0], model), expected, atol=1e-5)
-    assert (flipped.header["flip"], len(flipped.header["members"])) == (True, 1)
+    assert (flipped.header.flip, len(flipped.header.members)) == (True, 1)
 
 
 def test_confident_members_keep_their_order_and_finite_scores(site):
@@ -165,7 +166,7 @@ def test_evaluation_refuses_a_patient_that_any_member_saw(site, cohort):
     another(site, "backbone_a2", "a")
     another(site, "backbone_a2", "b")
     seeds = Run.load(site.run("backbone_a2", "evaluate", dataset_dir=cohort, weights_file="jobs"))
-    assert (seeds.header["fold"], len(seeds.cases)) == (0, 3)
+    assert (seeds.header.fold, len(seeds.cases)) == (0, 3)
     another(site, "backbone_a2", "c", replace(record, trained=record.held_out, tuned=[], held_out=[]), fold=1)
     with refused("c/models/model.pt was trained or tuned on .* Evaluate other patients"):
         site.run("backbone_a2", "evaluate", dataset_dir=cohort, weights_file="jobs", fold=0)
@@ -219,3 +220,30 @@ def test_an_ensemble_is_not_calibrated_on_its_training_patients(site, cohort):
 def test_the_evidence_bundle_takes_one_model(site, pair, settings):
     with refused("takes one --weights_file and no --flip"):
         site.run("p2b_evidence", "inference", dataset_dir=pair, **settings)
+
+
+def test_an_exported_ensemble_becomes_the_receivers_own_model(site, fresh, pair, tmp_path, capsys):
+    for name in "ab":
+        another(site, "p2a_refine", name)
+    sent = Run.load(site.run("p2a_refine", "evaluate", dataset_dir=pair, weights_file="jobs", flip=True))
+    calibration = calibrate(sent, weights_of(sent, site.folder / "bundles/p2a_refine"), 0.3, 0.5)
+    export = [
+        "export",
+        str(site.folder / "bundles/p2a_refine"),
+        f"--weights_file={site.folder / 'jobs'}",
+        "--flip",
+    ]
+    assert main([*export, f"--out={tmp_path / 'heads.zip'}", "--head_only"]) == 1
+    assert "without --head_only" in capsys.readouterr().err
+    assert main([*export, f"--out={tmp_path / 'all.zip'}"]) == 0
+
+    bundle = fresh.folder / "bundles/p2a_refine"
+    shutil.copytree(site.model("p2a_refine").parent, bundle / "models")
+    assert main(["attach", str(tmp_path / "all.zip"), "--bundle", str(bundle)]) == 0
+    assert site.model("p2a_refine").read_bytes() in map(Path.read_bytes, bundle.glob("models/earlier/*"))
+    received = Run.load(fresh.run("p2a_refine", "evaluate", dataset_dir=pair))
+    assert received.header.model == "p2a_refine ensemble of 2 with flips"
+    assert received.threshold == calibration["threshold"]
+    assert dict(received.cases["score"]) == dict(sent.cases["score"])
+    with pytest.raises(InputError, match="holds an ensemble"):
+        _ = Weights(bundle).provenance

@@ -70,9 +70,7 @@ def test_the_variant_comes_from_the_weights(site, cohort, unseen):
     site.run("p2b_evidence", "train", dataset_dir=cohort, variant="mask_only", **QUICK)
     with chdir(site.folder):
         assert monai.bundle.load("p2b_evidence", bundle_dir="bundles", device="cpu").head.width == 11
-    assert (
-        Run.load(site.run("p2b_evidence", "inference", dataset_dir=unseen)).header["variant"] == "mask_only"
-    )
+    assert Run.load(site.run("p2b_evidence", "inference", dataset_dir=unseen)).header.variant == "mask_only"
     with refused("holds the mask_only variant"):
         site.run("p2b_evidence", "inference", dataset_dir=unseen, variant="image_aware")
     with refused("--variant must be one of"):

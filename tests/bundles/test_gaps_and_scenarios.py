@@ -52,7 +52,7 @@ def test_every_evaluate_config_takes_a_scenario(site, unseen, bundle):
         Run.load(site.run(bundle, "evaluate", dataset_dir=unseen, scenario=name, output_dir=name))
         for name in ("ideal", "missing_hbv")
     )
-    assert spoilt.header["scenario"] == "missing_hbv"
+    assert spoilt.header.scenario == "missing_hbv"
     assert (ideal.cases["score"] != spoilt.cases["score"]).all()
 
 
@@ -84,7 +84,7 @@ def test_only_a_backbone_trained_with_dropout_reads_a_study_with_a_gap(site, coh
     cases = table(site.folder / "gated/cases.csv")
     assert cases["status"].tolist() == ["failed", "ok", "ok", "ok"]
     assert cases["missing_sequences"].fillna("").tolist() == ["t2w", "hbv", "adc", ""]
-    assert Run.load(site.folder / "gated").header["provenance"]["modality_dropout"] > 0
+    assert Run.load(site.folder / "gated").header.provenance["modality_dropout"] > 0
 
     site.run("backbone_a2", "train", dataset_dir=cohort, backbone="nnunet", **QUICK)
     with refused("3 of the studies failed"):  # Although the cache now holds two of them.

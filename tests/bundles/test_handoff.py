@@ -16,7 +16,7 @@ import torch
 from analysis.__main__ import main as analysis
 from analysis.run import Run
 from cspca.cli import main
-from cspca.provenance import weights_digest
+from cspca.networks.base import weights_digest
 from cspca.weights import Weights
 from tests.bundles.site import Site, refused
 

@@ -6,7 +6,7 @@ import monai.bundle
 import pytest
 import torch
 
-from cspca.commands.init import BUNDLES
+from cspca.runner.bundles import BUNDLES
 
 NAMES = sorted(path.name for path in BUNDLES.iterdir())
 

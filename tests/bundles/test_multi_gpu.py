@@ -90,6 +90,13 @@ def test_a_failure_in_one_rank_ends_all_with_its_plain_error(backbone):
     assert not backbone.saved_by_failure
 
 
+def test_no_thread_of_the_group_is_left_to_abort_the_exit(backbone):
+    for rank in (0, 1):
+        threads = (backbone.folder / f"threads{rank}.txt").read_text()
+        assert "python" in threads
+        assert "gloo" not in threads
+
+
 def test_it_resumes_and_only_one_rank_speaks_or_writes(backbone):
     for line in ("Resuming after epoch 1", "studies to train on", "It flags a study", "Wrote "):
         assert backbone.resumed.stdout.count(line) == 1

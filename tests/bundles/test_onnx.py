@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from cspca.networks import RefinedNetwork, build_backbone
+from cspca.networks.base import weights_digest
 from cspca.networks.mamba import Mixer
-from cspca.provenance import weights_digest
 from cspca.weights import Weights
 from tests.bundles.site import refused
 

@@ -10,7 +10,7 @@ import torch
 
 from analysis.run import Run
 from cspca.networks import RefinedNetwork, build_backbone
-from cspca.provenance import weights_digest
+from cspca.networks.base import weights_digest
 from tests.bundles.site import QUICK, edited_copy, passed_off_as_real, refused, table
 
 
@@ -96,7 +96,7 @@ def test_retraining_keeps_the_earlier_weights_usable(site, cohort):
     (earlier,) = (site.model("backbone_a2").parent / "earlier").iterdir()
     assert earlier.read_bytes() == before != site.model("backbone_a2").read_bytes()
     header = Run.load(site.run("backbone_a2", "evaluate", dataset_dir=cohort, weights_file=earlier)).header
-    assert (header["fold"], header["weights"]["model"]) == (0, digest)
+    assert (header.fold, header.weights["model"]) == (0, digest)
 
 
 def test_the_demo_never_replaces_real_weights(fresh, real, cohort):

@@ -8,8 +8,8 @@ from analysis.report import write_report
 from analysis.run import Run
 from analysis.summary import format_summary, summarise_run
 from cspca.cli import main
-from cspca.fingerprints import Fingerprints
 from cspca.weights import Weights
+from cspca.weights.fingerprints import Fingerprints
 from tests.bundles.site import QUICK, WITHOUT_EPOCHS, edited_copy, refused, table
 
 

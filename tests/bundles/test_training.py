@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 import torch
 
+from cspca.networks.base import weights_digest
 from cspca.networks.nnunet import Compact
-from cspca.provenance import weights_digest
 from cspca.weights import Weights
 from tests.bundles.site import QUICK, Site, edited_copy, refused, table
 

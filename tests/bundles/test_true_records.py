@@ -8,8 +8,8 @@ import pytest
 
 from analysis.run import Run
 from cspca.cli import main
+from cspca.runner.typed_paths import misread_paths
 from cspca.weights import Weights
-from cspca.workflows.typed_paths import misread_paths
 from tests.bundles.site import QUICK, edited_copy, refused, table
 
 
@@ -21,7 +21,7 @@ def test_paths_on_the_command_line_are_taken_as_typed(site, unseen):
     assert site.shell("backbone_a2", "inference", **paths).returncode == 0
     run = Run.load(site.folder / "2024_01_15")
     assert list(run.cases.index) == list(table(unseen / "manifest.csv").index[1:3])
-    assert run.header["prepared_dir"] == "../1.10/prepared"
+    assert run.header.prepared_dir == "../1.10/prepared"
 
 
 def test_a_hash_in_a_path_from_python_is_no_id(site, unseen):
@@ -79,8 +79,8 @@ def test_a_scenario_set_through_its_transform_is_recorded_and_never_calibrates(s
     overrides = {"preprocessing#transforms": [*stock["preprocessing"]["transforms"], spoiler]}
     run = site.run("backbone_a2", "inference", dataset_dir=unseen, **overrides)
     header = Run.load(run).header
-    assert header["scenario"] == "missing_adc"
-    assert header["settings"]["precision"] in ("float32", "bfloat16")
+    assert header.scenario == "missing_adc"
+    assert header.settings["precision"] in ("float32", "bfloat16")
     assert main(["calibrate", str(run), "--bundle", str(site.folder / "bundles/backbone_a2")]) == 1
     assert "spoilt on purpose (missing_adc)" in capsys.readouterr().err
 

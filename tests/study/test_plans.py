@@ -10,9 +10,9 @@ import pytest
 
 from analysis.errors import InputError
 from cspca.cli import main
-from cspca.commands.init import BUNDLES
 from cspca.data.memo import FileMemo
 from cspca.networks import BACKBONES, build_backbone
+from cspca.runner.bundles import BUNDLES
 from cspca.simulator.cohort import write_phantoms
 from cspca.study.cohorts import Cohort
 from cspca.study.jobs import plan_jobs

@@ -17,10 +17,10 @@ from distributed import LocalCluster
 from filelock import FileLock
 
 from cspca.cli import main
-from cspca.ensemble import weights_files
 from cspca.simulator.cohort import write_phantoms
 from cspca.study.cluster import worker_options
 from cspca.weights import Weights
+from cspca.weights.ensemble import weights_files
 from tests.bundles.site import table
 from tests.study.plans import finish, jobs_of, receipts, start, tables, wait_for, write_plan
 

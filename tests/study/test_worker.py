@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-from cspca.commands.init import BUNDLES
+from cspca.runner.bundles import BUNDLES
 from cspca.study.errors import JobFailedError
 from cspca.study.jobs import plan_jobs
 from cspca.study.plan import read_plan

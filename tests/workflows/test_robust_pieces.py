@@ -12,14 +12,15 @@ from torch.nn import functional as F
 
 from analysis.calibration import tuned_threshold
 from analysis.decision import anchored
+from analysis.errors import UndefinedError
 from analysis.grid import Grid
 from analysis.prepared import PreparedStudy
+from analysis.verdict import Decision
 from cspca.data.dataset import load_dataset
+from cspca.data.normalisation import normalised
 from cspca.data.preparation import Preparation, prepare_study
 from cspca.networks.precision import mixed_precision
 from cspca.workflows.acquisition import RandAcquisitiond
-from cspca.workflows.inferer import lesion_maps
-from cspca.workflows.normalisation import normalised
 
 
 def row_study(**signal):
@@ -54,9 +55,12 @@ def test_a_hot_voxel_leaves_a_real_lesions_contrast_alone(real_data, rule):
 def test_a_region_counts_only_at_the_levels_at_which_it_reaches_the_gland():
     values = torch.full((20,), -9.0)
     values[6:10], values[14:16] = torch.tensor([2.0, 3, 4, 2]), 8  # From 4 mm away, and from 20 mm.
-    logits = torch.stack([0 * values, values]).view(1, 2, 1, 1, 20)
-    assert lesion_maps(logits, row_study(), None).ravel().tolist() == values.tolist()
-    assert lesion_maps(logits, row_study(), 5).ravel().tolist() == [*[-9] * 6, 2, 2, 2, 2, *[-9] * 10]
+    anywhere, near = (Decision(within_mm=mm)(values.view(1, 1, 20).numpy(), row_study()) for mm in (None, 5))
+    assert anywhere.log_odds.ravel().tolist() == values.tolist()
+    assert near.log_odds.ravel().tolist() == [*[-9] * 6, 2, 2, 2, 2, *[-9] * 10]
+    values[15] = np.inf
+    with pytest.raises(UndefinedError, match="infinity"):
+        Decision(within_mm=5)(values.view(1, 1, 20).numpy(), row_study())
 
 
 @given(st.integers(0, 2**32 - 1))

@@ -7,9 +7,10 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from analysis.digest import IDEAL, read_digest
+from analysis.digest import read_digest
 from analysis.errors import InputError, UndefinedError
 from analysis.report.table import OverSeeds, Tally, over_seeds
+from analysis.run_header import IDEAL
 
 STUDY_FILE = "study.json"
 FORMAT_VERSION = 1

@@ -58,28 +58,30 @@ def _merged(
         distinct.append(
             list({(frame.direction, image.tobytes()): (frame, image) for frame, image in pairs}.values())
         )
-    fullest = max(distinct, key=len)
-    if len(fullest) == 1:
+    most_repeated = max(distinct, key=len)
+    if len(most_repeated) == 1:
         return np.stack([image for ((_, image),) in distinct]), 1
     # Blank slices are equal without being copies, so they count as whole.
-    is_even = all(len(each) == len(fullest) or not each[0][1].any() for each in distinct)
-    repeat = f"{_pair(fullest[0][0], fullest[1][0])} have the same position but other pixels"
-    if len({frame.echo_ms for frame, _ in fullest}) > 1 and not series.shells:
+    is_even = all(len(each) == len(most_repeated) or not each[0][1].any() for each in distinct)
+    repeat = f"{_pair(most_repeated[0][0], most_repeated[1][0])} have the same position but other pixels"
+    if len({frame.echo_ms for frame, _ in most_repeated}) > 1 and not series.shells:
         raise InputError(f"{name}: holds several echoes, not one volume")
     if not any(series.shells) or kind_of(series) == "adc":
         if is_even:
-            raise InputError(f"{name}: holds {len(fullest)} volumes, and no b-values that tell them apart")
+            raise InputError(
+                f"{name}: holds {len(most_repeated)} volumes, and no b-values that tell them apart"
+            )
         raise InputError(f"{name}: a slice is repeated: {repeat}")
     if not is_even:
         short = min(distinct, key=len)
         raise InputError(
             f"{name}: an image is missing or repeated: the slice of {short[0][0].file} has {len(short)}"
-            f" at this b-value, and that of {fullest[0][0].file} has {len(fullest)}"
+            f" at this b-value, and that of {most_repeated[0][0].file} has {len(most_repeated)}"
         )
     traces = [
         trace([image for _, image in each], [frame.direction for frame, _ in each], name) for each in distinct
     ]
-    return np.stack(traces), len(fullest)
+    return np.stack(traces), len(most_repeated)
 
 
 def series_grid(series: Series) -> Grid:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from analysis.decision import detections, min_voxels
 from analysis.errors import InputError
 from analysis.prepared import PreparedStudy
-from analysis.run_folder import IMPORTED
+from analysis.run_header import IMPORTED, RunHeader
 from analysis.run_writer import RunWriter
 from cspca.data.case_info import case_info
 from cspca.data.dataset import load_dataset
@@ -39,8 +39,10 @@ def import_maps(
     cases = load_dataset(dataset)
     paths = find_maps(maps, [case.case_id for case in cases])
     lowest = min(threshold, _LOWEST_THRESHOLD)
-    description = {"kind": IMPORTED, "model": name or maps.resolve().name, "lowest_threshold": lowest}
-    writer = RunWriter(out, out, threshold=threshold, description=description)
+    model = name or maps.resolve().name
+    writer = RunWriter(
+        out, out, RunHeader(kind=IMPORTED, model=model, threshold=threshold, lowest_threshold=lowest)
+    )
     catalogue = lru_cache(maxsize=4)(list_series)  # A study's sequences often share one archive.
     for case in tqdm(cases, desc="Importing", unit="study", disable=None):
         try:

@@ -6,7 +6,7 @@ import pytest
 
 PAGE_FAULTS_OF_A_SECOND_TENSOR = """
 import resource, torch
-from cspca.workflows.allocator import reuse_freed_memory
+from cspca.networks.allocator import reuse_freed_memory
 
 reuse_freed_memory()
 torch.ones(2**25)

@@ -1,8 +1,6 @@
 """A study's detections as a DICOM segmentation and a measurement report on its T2W series."""
 
-import json
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
@@ -18,21 +16,20 @@ from pydicom.uid import generate_uid
 
 from analysis.errors import InputError
 from analysis.files import written_whole
-from analysis.masks import CORNERS_TOUCH, Region, components, numbered
-from analysis.prepared import SEQUENCES
+from analysis.grid import Grid
+from analysis.prepared import PreparedStudy
 from analysis.run_writer import DEMO_MARK
+from analysis.sequences import sequence_marks
+from analysis.verdict import Verdict
 from cspca.data.alignment import MOVED
 from cspca.data.dicom.choice import choose
 from cspca.data.dicom.containers import opened
 from cspca.data.dicom.series import Series, list_series
 from cspca.data.diffusion import COMPUTED
-from cspca.data.images import read_volume
 from cspca.data.manifest import Case
 from cspca.data.reading import t2w_source
 from cspca.data.segments.dicom import OUR_MANUFACTURER
-from cspca.data.sources import Source
-from cspca.data.volume import Volume
-from cspca.provenance import Provenance
+from cspca.weights.provenance import Provenance
 
 _RESEARCH_MARK = "cspca detections: research use, not a medical device"
 _FINDING_COUNT = Code("FINDINGS", "99CSPCA", "Number of findings")
@@ -60,20 +57,18 @@ def require_highdicom() -> Any:
     return highdicom
 
 
-def write_dicom(case: Case, case_dir: Path, provenance: Provenance) -> bool:
-    """Add `segmentation.dcm` and `report.dcm` to a case's results. False if its T2W is not DICOM."""
+def write_dicom(case: Case, verdict: Verdict, provenance: Provenance, case_dir: Path) -> None:
+    """Add `segmentation.dcm` and `report.dcm` to a case's results."""
     if case.t2w is None or not case.t2w.is_dicom:
-        return False
+        raise InputError(f"its T2W, {case.t2w}, is not DICOM")
     require_highdicom()
     catalogue = cache(list_series)
     series = choose(catalogue(case.t2w.path), t2w_source(case, catalogue) or case.t2w, "t2w")
     # A slice that was exported twice is referred to once.
     series = replace(series, frames=list({frame.position: frame for frame in series.frames}.values()))
-    detection = read_volume(Source(case_dir / "detection.nii.gz"))
-    result = json.loads((case_dir / "findings.json").read_bytes())
-    segments, labels = _segments(detection, result["findings"])
-    mark = _mark(provenance, result)
-    sources, slices = _sources(series, detection)
+    segments, labels = _segments(verdict)
+    mark = _mark(provenance, verdict.study)
+    sources, slices = _sources(series, verdict.study.scan_grid)
     try:
         with warnings.catch_warnings():
             # highdicom would print the name of each patient who has only one.
@@ -88,52 +83,37 @@ def write_dicom(case: Case, case_dir: Path, provenance: Provenance) -> bool:
     ):
         segmentation.save_as(first)
         report.save_as(second)
-    return True
 
 
-def _segments(detection: Volume, findings: Sequence[dict[str, Any]]) -> tuple[list[_Segment], np.ndarray]:
-    """The findings on the scan's grid, where one may be in pieces, and a map that numbers them."""
-    owners = np.zeros(detection.array.shape, dtype=np.uint16)
-    for piece in components(detection.array > 0, structure=CORNERS_TOUCH):
-        owners[piece.box][piece.mask] = _owner(piece, detection, findings)
-    regions = {number: Region.of(owners == number) for number in np.unique(owners[owners > 0]).tolist()}
+def _segments(verdict: Verdict) -> tuple[list[_Segment], np.ndarray]:
+    """The findings that have a voxel on the scan's grid, and a map that numbers those without a gap."""
+    present, sizes = np.unique(verdict.numbers[verdict.numbers > 0], return_counts=True)
     segments = [
         _Segment(
             label=f"Finding {number}",
-            probability=findings[number - 1]["probability"],
-            volume_mm3=region.size * detection.grid.voxel_mm3,
+            probability=verdict.findings[number - 1]["probability"],
+            volume_mm3=size * verdict.study.scan_grid.voxel_mm3,
             uid=generate_uid(None),
         )
-        for number, region in regions.items()
+        for number, size in zip(present.tolist(), sizes.tolist(), strict=True)
     ]
-    return segments, numbered(list(regions.values()), owners.shape).astype(np.uint16)
+    return segments, np.searchsorted(present, verdict.numbers, side="right").astype(np.uint16)
 
 
-def _owner(piece: Region, detection: Volume, findings: Sequence[dict[str, Any]]) -> int:
-    """The finding, counted from 1, whose probability fills the piece; the nearest if several saturate."""
-    probability = piece.values(detection.array).max()
-    centre = detection.grid.to_lps(piece.indices.mean(axis=0))
-    misfits = [
-        (abs(each["probability"] - probability) > 1e-6, np.linalg.norm(centre - each["centroid_lps_mm"]))
-        for each in findings
-    ]
-    return misfits.index(min(misfits)) + 1
-
-
-def _sources(series: Series, detection: Volume) -> tuple[list[Dataset], np.ndarray]:
-    """The series' headers, and the slice of `detection` at which each of their frames lies."""
-    positions = detection.grid.to_indices([frame.position for frame in series.frames])
+def _sources(series: Series, grid: Grid) -> tuple[list[Dataset], np.ndarray]:
+    """The series' headers, and the slice of `grid` at which each of their frames lies."""
+    positions = grid.to_indices([frame.position for frame in series.frames])
     slices = positions[:, 0].round().astype(int)
-    if (len(slices), *series.frames[0].shape) != detection.grid.shape or not np.array_equal(
+    if (len(slices), *series.frames[0].shape) != grid.shape or not np.array_equal(
         np.sort(slices), np.arange(len(slices))
     ):
-        raise InputError(f"{detection.name}: does not lie on the slices of {series.container}, {series}")
+        raise InputError(f"the result does not lie on the slices of {series.container}, {series}")
     headers = []
     with opened(series.container) as container:
         for name in dict.fromkeys(frame.file for frame in series.frames):
             with container.open(name) as stream:
                 header = pydicom.dcmread(stream, stop_before_pixels=True, force=True)
-            headers.append(_completed(header, round(detection.grid.spacing[2], 4)))
+            headers.append(_completed(header, round(grid.spacing[2], 4)))
     return headers, slices
 
 
@@ -253,16 +233,12 @@ def _algorithm(provenance: Provenance) -> str:
     return f"cspca {provenance.title}"
 
 
-def _mark(provenance: Provenance, result: dict[str, Any]) -> str:
+def _mark(provenance: Provenance, study: PreparedStudy) -> str:
     """The series description, which is all that an archive's list shows. It may have 64 characters."""
-
-    def noted(start: str) -> bool:
-        return any(note.startswith(start) for note in result["notes"])
-
-    computed = [name for name in SEQUENCES if noted(f"{name}: {COMPUTED}")]
-    gaps = {"NO": result["missing_sequences"], COMPUTED: computed}
+    marks = sequence_marks(study)
+    gaps = {"NO": marks["missing_sequences"], COMPUTED: marks["computed_sequences"]}
     caveats = [f"{gap} {', '.join(names).upper()}" for gap, names in gaps.items() if names]
-    caveats += ["DWI moved"] * noted(MOVED)
+    caveats += ["DWI moved"] * any(note.startswith(MOVED) for note in study.notes)
     if not caveats:
         return DEMO_MARK if provenance.demo else _RESEARCH_MARK
     return "; ".join(["cspca DEMO" if provenance.demo else "cspca research use", *caveats])

@@ -1,8 +1,6 @@
 """What travels inside a weights file. It never holds a case id or a path."""
 
-import hashlib
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -44,6 +42,10 @@ class Provenance:
             object.__setattr__(self, "format_version", FORMAT_VERSION)
 
     @property
+    def has_head(self) -> bool:
+        return self.sha256 != self.backbone_sha256
+
+    @property
     def title(self) -> str:
         """What outputs call the model."""
         if (ensemble := self.extras.get("ensemble")) is None:
@@ -63,13 +65,3 @@ class Provenance:
         if fields["format_version"] > FORMAT_VERSION:
             raise ValueError("they were written by a newer release of cspca; upgrade to read them")
         return cls(**fields)
-
-
-def weights_digest(state: Mapping[str, Tensor], prefix: str = "") -> str:
-    """SHA-256 of the learned tensors under `prefix`. Provenance is left out, so a threshold can change."""
-    digest = hashlib.sha256()
-    for name in sorted(state):
-        if name.startswith(prefix) and not name.endswith("provenance"):
-            digest.update(name.removeprefix(prefix).encode())
-            digest.update(state[name].cpu().contiguous().numpy().data)
-    return digest.hexdigest()

@@ -1,7 +1,6 @@
 """Who a set of weights has seen. It stays on the machine that trained them."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,8 +10,6 @@ from analysis.files import write_json
 from cspca.data.cohort import PreparedCase
 from cspca.data.digests import text_digest
 from cspca.data.manifest import Case
-
-_SET_BY_EACH_BUNDLE = {"bundle_root", "device", "weights", "architecture"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,7 @@ class TrainingRecord:
     network: dict[str, Any] = field(default_factory=dict)
     """The config of a network of the user's own, which an export needs."""
 
-    def settled(self, cases: Sequence[Case]) -> dict[str, bool]:
+    def earlier_roles(self, cases: Sequence[Case]) -> dict[str, bool]:
         """Whether each patient known here was held out, so that a cohort can grow and keep its test set."""
         held_out, seen = set(self.held_out), {*self.trained, *self.tuned}
         all_known = self.cohort == cohort_digest(cases)
@@ -52,20 +49,6 @@ class TrainingRecord:
         return cls(**json.loads(path.read_text(encoding="utf-8")))
 
 
-def network_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """The part of a config that defines a network of the user's own, less the file that it started from."""
-    definition = config.get("backbone_def")
-    if not isinstance(definition, dict) or str(definition.get("_target_")).endswith(".build_backbone"):
-        return {}
-    needed = {"backbone_def": {k: v for k, v in definition.items() if k not in ("weights", "weights_key")}}
-    while True:
-        text = json.dumps(needed, default=str)
-        wanted = {"backbone", "imports", *re.findall(r"[@%](\w+)", text)} - _SET_BY_EACH_BUNDLE
-        if not (further := wanted & config.keys() - needed.keys()):
-            return json.loads(text)
-        needed |= {name: config[name] for name in sorted(further)}
-
-
 def cohort_digest(cases: Iterable[Case]) -> str:
     return _digest(json.dumps(sorted(case.case_id for case in cases)))
 
@@ -75,7 +58,7 @@ def identities(studies: Iterable[PreparedCase]) -> set[str]:
     return {key for study in studies for key in (_digest(study.case.patient_id), study.scan_digest) if key}
 
 
-def among(studies: Iterable[PreparedCase], known: Iterable[str]) -> list[str]:
+def known_cases(studies: Iterable[PreparedCase], known: Iterable[str]) -> list[str]:
     """The ids of the studies whose patient or scan is in `known`."""
     known = set(known)
     return [study.case.case_id for study in studies if identities([study]) & known]

@@ -1,6 +1,8 @@
 """A bundle's weights on disk: checked when read, and never lost when replaced."""
 
 import hashlib
+import io
+import json
 import logging
 import shutil
 import tempfile
@@ -19,27 +21,24 @@ from torch import Tensor
 from analysis.errors import InputError
 from analysis.files import writing, written_whole
 from analysis.folders import LOCK
-from analysis.run_folder import TRAINED, TUNED
-from cspca.data.cohort import PreparedCase
-from cspca.data.gaps import Gaps
-from cspca.data.preparation import Preparation
-from cspca.fingerprints import Fingerprints, fingerprint
-from cspca.glands.finder import GlandFinder
-from cspca.glands.shipped import ShippedFinder
 from cspca.networks import DEFAULT_BACKBONE, Network
-from cspca.networks.base import GLAND_FINDER
-from cspca.provenance import Provenance, weights_digest
-from cspca.training_record import TrainingRecord, among
+from cspca.networks.base import GLAND_FINDER, weights_digest
+from cspca.weights.fingerprints import Fingerprints
+from cspca.weights.model import ENSEMBLE_LIST, TrainedModel
+from cspca.weights.provenance import Provenance
+from cspca.weights.record import TrainingRecord
+
+BACKBONE = "backbone."
+"""What the backbone's tensors start with in a head's weights."""
 
 logger = logging.getLogger(__name__)
 
 
-class Weights:
-    """`models/model.pt` of a bundle, or another `file` that it trained. Nothing is read until needed."""
+class Weights(TrainedModel):
+    """`models/model.pt` of a bundle, or another `file` that it trained."""
 
     def __init__(self, bundle_root: str | Path, file: str | Path | None = None) -> None:
-        self.bundle_root = Path(str(bundle_root))
-        self.models_dir = self.bundle_root / "models"
+        super().__init__(bundle_root)
         self.path = self.models_dir / "model.pt" if file is None else Path(str(file))
         self._read_at: int | None = None
 
@@ -48,11 +47,15 @@ class Weights:
 
     @property
     def members(self) -> list["Weights"]:
-        """The files behind the model: several, for an ensemble."""
         return [self]
 
     @cached_property
     def state(self) -> dict[str, Tensor]:
+        if not self.path.is_file() and (self.models_dir / ENSEMBLE_LIST).exists():
+            raise InputError(
+                f"{self.bundle_root}: holds an ensemble, and this needs one model. Name one of the files in "
+                f"{self.models_dir / 'members'}, as with --backbone_file or --weights_file"
+            )
         if not self.path.is_file():
             raise InputError(
                 f"{self.path}: there are no weights yet. Train them with\n  python -m monai.bundle run "
@@ -79,36 +82,13 @@ class Weights:
             provenance = Provenance.from_tensor(stored)
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(f"{self.path}: cannot read the provenance of these weights: {error}") from error
-        has_head = provenance.backbone_sha256 != provenance.sha256
-        if has_head and weights_digest(self.state, "backbone.") != provenance.backbone_sha256:
+        if provenance.has_head and weights_digest(self.state, BACKBONE) != provenance.backbone_sha256:
             raise InputError(f"{self.path}: the backbone in it is not the one that the head was trained on")
         if weights_digest(self.state) != provenance.sha256:
             raise InputError(f"{self.path}: these weights are partial or were changed after training")
         return provenance
 
-    @property
-    def preparation(self) -> Preparation:
-        return Preparation(**self.provenance.preparation)
-
-    @property
-    def gaps(self) -> Gaps:
-        """What a study may lack for these weights."""
-        state = {name.partition(GLAND_FINDER)[2]: each for name, each in self.carried().items()}
-        return Gaps(self.provenance.modality_dropout > 0, GlandFinder(state) if state else ShippedFinder())
-
-    @property
-    def shift_references(self) -> list[dict[str, Any]]:
-        return [self.provenance.extras["shift"]] if "shift" in self.provenance.extras else []
-
-    def threshold_or(self, given: float | None) -> float:
-        return self.provenance.threshold if given is None else given
-
-    @property
-    def bare_threshold(self) -> float | None:
-        """The backbone's own, if a head has one of its own too. Otherwise the two share one."""
-        return self.provenance.extras.get("bare_threshold")
-
-    def carried(self) -> dict[str, Tensor]:
+    def gland_finder_tensors(self) -> dict[str, Tensor]:
         """The gland finder's tensors, which are no part of the bundle's network."""
         return {name: tensor for name, tensor in self.state.items() if GLAND_FINDER in name}
 
@@ -120,16 +100,8 @@ class Weights:
         for stale in ("state", "provenance"):
             vars(self).pop(stale, None)
 
-    def refuse_real_scans(self, real: Sequence[str], allowed: bool) -> None:
-        if (demo := [each for each in self.members if each.provenance.demo]) and real and not allowed:
-            raise InputError(
-                f"{demo[0]} was trained on phantoms and says nothing of a real scan like {real[0]}. "
-                "Train on a cohort, or try it with --allow_demo_weights true, which marks every output"
-            )
-
     @property
     def record(self) -> TrainingRecord | None:
-        """`None` for weights that were trained elsewhere."""
         own = self._record_path(self.provenance)
         # A file from another bundle, or from its `earlier` folder, has its record there.
         beside = (folder / "records" / own.name for folder in self.path.resolve().parents[:2])
@@ -146,20 +118,6 @@ class Weights:
     @property
     def knows_its_patients(self) -> bool:
         return self.has_whole_record or self.fingerprints.complete
-
-    def seen(self, studies: Sequence[PreparedCase]) -> dict[str, str]:
-        """By case id, "trained" or "tuned" for each study of a patient that any member has met."""
-        patients: dict[str, str] = {}
-        for role in (TUNED, TRAINED):
-            for member in self.members:
-                recorded = set(among(studies, getattr(member.record, role, ())))
-                scans = getattr(member.fingerprints, role)
-                met = (
-                    each for each in studies if each.case.case_id in recorded or fingerprint(each) in scans
-                )
-                patients |= {each.case.patient_id: role for each in met}
-        cases = (each.case for each in studies)
-        return {case.case_id: patients[case.patient_id] for case in cases if case.patient_id in patients}
 
     def load_into(self, network: Network) -> Network:
         provenance = self.provenance
@@ -181,11 +139,17 @@ class Weights:
                 raise InputError(f"{error}. To train anew, move the file away") from error
 
     def refuse_demo_over_real(self, demo: bool) -> None:
-        if not demo or not self.path.exists():
+        stored = self.path if self.path.exists() else self.models_dir / ENSEMBLE_LIST
+        if not demo or not stored.exists():
             return
-        if not Weights(self.bundle_root, self.path).provenance.demo:
+        is_file = stored == self.path
+        if not (
+            Weights(self.bundle_root, stored).provenance.demo
+            if is_file
+            else json.loads(stored.read_bytes())["demo"]
+        ):
             raise InputError(
-                f"{self.path} was trained on real scans, and the demo never replaces it. Run the demo in a "
+                f"{stored} was trained on real scans, and the demo never replaces it. Run the demo in a "
                 "copy of the bundles (`cspca init DIR`), or move the file away"
             )
 
@@ -213,18 +177,24 @@ class Weights:
             if record is not None:
                 record.save(self._record_path(provenance))
             if stored:
-                logger.info("The earlier weights are kept as %s", self._keep_a_copy())
+                keep_a_copy(self.path, self.models_dir)
             with written_whole(self.path) as scratch, scratch.open("wb") as file:
                 # Given a path, torch.save would store the scratch file's name inside the archive.
                 torch.save(tensors, file)
         self._forget()
+
+    def packed(self) -> dict[str, bytes]:
+        torch.save(dict(self.state), stream := io.BytesIO())
+        return {"model.pt": stream.getvalue()}
+
+    def install(self, record: TrainingRecord | None = None) -> None:
+        Weights(self.bundle_root).save(self.state, self.provenance, record)
 
     @property
     def calibration_path(self) -> Path:
         return self.path
 
     def save_calibration(self, calibration: dict[str, Any], calibrated: list[str]) -> None:
-        """`calibrated` identifies the patients and scans that set the threshold."""
         extras = self.provenance.extras | {"calibration": calibration}
         provenance = replace(self.provenance, threshold=calibration["threshold"], extras=extras)
         with self.held() as stored:
@@ -233,17 +203,20 @@ class Weights:
             record = replace(self.record or TrainingRecord("", [], [], {}), calibrated=calibrated)
             self.save(self.state, provenance, record)
 
-    def _keep_a_copy(self) -> Path:
-        written = datetime.fromtimestamp(self.path.stat().st_mtime)
-        content = hashlib.sha256(self.path.read_bytes()).hexdigest()[:12]
-        # Not .pt: MONAI Label would offer every such file as a model.
-        copy = self.models_dir / "earlier" / f"{written:%Y%m%d-%H%M%S}-{content}.pth"
-        with written_whole(copy) as scratch:
-            shutil.copyfile(self.path, scratch)
-        return copy
-
     def _record_path(self, provenance: Provenance) -> Path:
         return self.models_dir / "records" / f"{provenance.sha256}.json"
+
+
+def keep_a_copy(path: Path, models_dir: Path) -> None:
+    """Put a file that is about to be replaced into `earlier`."""
+    written = datetime.fromtimestamp(path.stat().st_mtime)
+    content = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+    # Not .pt: MONAI Label would offer every such file as a model.
+    suffix = ".pth" if path.suffix == ".pt" else path.suffix
+    copy = models_dir / "earlier" / f"{written:%Y%m%d-%H%M%S}-{content}{suffix}"
+    with written_whole(copy) as scratch:
+        shutil.copyfile(path, scratch)
+    logger.info("The earlier weights are kept as %s", copy)
 
 
 class BackboneWithin(Weights):
@@ -256,14 +229,16 @@ class BackboneWithin(Weights):
     @cached_property
     def state(self) -> dict[str, Tensor]:
         state = self.head.state
-        return {name.removeprefix("backbone."): state[name] for name in state if name.startswith("backbone.")}
+        return {name.removeprefix(BACKBONE): state[name] for name in state if name.startswith(BACKBONE)}
 
     @property
     def record(self) -> TrainingRecord | None:
         return self.head.record
 
 
-def architecture(name: str | None, candidates: Sequence[Weights], default: str = DEFAULT_BACKBONE) -> str:
+def architecture(
+    name: str | None, candidates: Sequence[TrainedModel], default: str = DEFAULT_BACKBONE
+) -> str:
     """The backbone that was named; else that of the first weights that exist; else the default."""
     if name is not None:
         return name

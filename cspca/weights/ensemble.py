@@ -3,7 +3,6 @@
 import copy
 import glob
 import json
-import os
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,24 +13,26 @@ from typing import Any
 from torch import nn
 
 from analysis.errors import InputError
-from analysis.files import write_json
+from analysis.files import write_json, written_whole
+from analysis.verdict import EVEN_ODDS, Decision
 from cspca.data.digests import text_digest
-from cspca.data.gaps import Gaps
-from cspca.provenance import Provenance
-from cspca.training_record import TrainingRecord
-from cspca.weights import Weights
+from cspca.weights.file import Weights, keep_a_copy
+from cspca.weights.model import ENSEMBLE_LIST, TrainedModel
+from cspca.weights.provenance import Provenance
+from cspca.weights.record import TrainingRecord
 
 _MUST_AGREE = ("bundle", "backbone", "channels", "preparation", "min_volume_mm3")
-_UNCALIBRATED = 0.5
 
 
-class Ensemble(Weights):
+class Ensemble(TrainedModel):
     """It has a hash and a calibration of its own, since its scores are those of none of its members."""
 
-    def __init__(self, bundle_root: str | Path, files: Sequence[Path], flip: bool) -> None:
+    is_average = True
+
+    def __init__(self, bundle_root: str | Path, members: Sequence[Weights], flip: bool) -> None:
         super().__init__(bundle_root)
         self.flip = flip
-        self._members = [Weights(bundle_root, file) for file in files]
+        self._members = members
 
     def __str__(self) -> str:
         return self.provenance.title
@@ -48,30 +49,25 @@ class Ensemble(Weights):
 
     @cached_property
     def provenance(self) -> Provenance:
-        each = [member.provenance for member in self.members]
-        extras: dict[str, Any] = {"ensemble": {"size": len(each), "flip": self.flip}}
-        if all("bare_threshold" in one.extras for one in each):
-            extras["bare_threshold"] = _middle([one.extras["bare_threshold"] for one in each])
-        if self._stored:
-            extras["calibration"] = self._stored["calibration"]
+        parts = [member.provenance for member in self.members]
+        extras: dict[str, Any] = {"ensemble": {"size": len(parts), "flip": self.flip}}
+        if all("bare_threshold" in part.extras for part in parts):
+            extras["bare_threshold"] = statistics.mean([part.extras["bare_threshold"] for part in parts])
+        if self.stored:
+            extras["calibration"] = self.stored["calibration"]
         return replace(
-            each[0],
-            threshold=_UNCALIBRATED if self._threshold is None else self._threshold,
-            demo=any(one.demo for one in each),
-            modality_dropout=min(one.modality_dropout for one in each),
-            seed=_common([one.seed for one in each]),
-            fold=_common([one.fold for one in each]),
+            parts[0],
+            threshold=EVEN_ODDS if self._threshold is None else self._threshold,
+            demo=any(part.demo for part in parts),
+            modality_dropout=min(part.modality_dropout for part in parts),
+            seed=_common([part.seed for part in parts]),
+            fold=_common([part.fold for part in parts]),
             training={},
             versions={},
             sha256=self._digest("sha256"),
             backbone_sha256=self._digest("backbone_sha256"),
             extras=extras,
         )
-
-    @property
-    def gaps(self) -> Gaps:
-        """A study is prepared once, so one member finds the gland for all."""
-        return Gaps(self.provenance.modality_dropout > 0, self.members[0].gaps.gland_finder)
 
     @property
     def record(self) -> TrainingRecord:
@@ -82,22 +78,18 @@ class Ensemble(Weights):
             trained=sorted({key for record in records for key in record.trained}),
             tuned=sorted({key for record in records for key in record.tuned}),
             tune_scores={},
-            calibrated=self._stored.get("calibrated", []),
+            calibrated=self.stored.get("calibrated", []),
         )
 
-    @property
-    def shift_references(self) -> list[dict[str, Any]]:
-        return [each | {"scores": None} for member in self.members for each in member.shift_references]
-
-    def threshold_or(self, given: float | None) -> float:
-        if given is None and self._threshold is None:
-            member = next(each for each in self.members if "calibration" in each.provenance.extras)
+    def decision(self, threshold: float | None = None) -> Decision:
+        if threshold is None and self._threshold is None:
+            member = next(member for member in self.members if "calibration" in member.provenance.extras)
             raise InputError(
                 f"the threshold of {member} ({member.provenance.threshold:.6g}) was set for that model "
-                f"alone, and does not hold for {self}. Give --threshold {_UNCALIBRATED}; `cspca calibrate` "
+                f"alone, and does not hold for {self}. Give --threshold {EVEN_ODDS}; `cspca calibrate` "
                 "on such a run of labelled studies then stores a threshold for later ones"
             )
-        return super().threshold_or(given)
+        return super().decision(threshold)
 
     @property
     def calibration_path(self) -> Path:
@@ -105,27 +97,41 @@ class Ensemble(Weights):
 
     def save_calibration(self, calibration: dict[str, Any], calibrated: list[str]) -> None:
         write_json(self.calibration_path, {"calibration": calibration, "calibrated": calibrated})
-        for stale in ("_stored", "provenance"):
+        for stale in ("stored", "provenance"):
             vars(self).pop(stale, None)
 
     def load_into(self, network: Any) -> Any:
         return nn.ModuleList(member.load_into(copy.deepcopy(network)) for member in self.members)
 
-    def described(self, run: Path) -> dict[str, Any]:
-        """For the `run.json` in `run`."""
-        facts = ("sha256", "backbone_sha256", "seed", "fold", "demo")
-        members = [
-            {"file": Path(os.path.relpath(member.path.resolve(), run.resolve())).as_posix()}
-            | {name: getattr(member.provenance, name) for name in facts}
-            for member in self.members
-        ]
-        return {"flip": self.flip, "members": members}
+    def packed(self) -> dict[str, bytes]:
+        files = {
+            f"members/{member.provenance.sha256}.pth": member.packed()["model.pt"] for member in self.members
+        }
+        listing = {"members": list(files), "flip": self.flip, "demo": self.provenance.demo}
+        if self.stored:
+            name = self.calibration_path.relative_to(self.models_dir).as_posix()
+            files[name] = json.dumps({"calibration": self.stored["calibration"]}).encode()
+        return files | {ENSEMBLE_LIST: json.dumps(listing, indent=2).encode()}
+
+    def install(self, record: TrainingRecord | None = None) -> None:
+        own = Weights(self.bundle_root)
+        with own.held():
+            own.refuse_demo_over_real(self.provenance.demo)
+            for name, content in self.packed().items():  # The list comes last, so it names no absent file.
+                if (path := self.models_dir / name).exists() and path.read_bytes() != content:
+                    keep_a_copy(path, self.models_dir)
+                with written_whole(path) as scratch:
+                    scratch.write_bytes(content)
+            if own.path.exists():
+                keep_a_copy(own.path, self.models_dir)
+                own.path.unlink()
 
     def _digest(self, name: str) -> str:
         return text_digest(json.dumps([sorted(getattr(m.provenance, name) for m in self.members), self.flip]))
 
     @cached_property
-    def _stored(self) -> Mapping[str, Any]:
+    def stored(self) -> Mapping[str, Any]:
+        """Its calibration, and who set it, if it has one."""
         path = self.calibration_path
         try:
             return json.loads(path.read_bytes()) if path.exists() else {}
@@ -135,14 +141,25 @@ class Ensemble(Weights):
     @property
     def _threshold(self) -> float | None:
         """Its own calibration's, else the mean of its members', if none of them is calibrated."""
-        if self._stored:
-            return self._stored["calibration"]["threshold"]
-        each = [member.provenance for member in self.members]
+        if self.stored:
+            return self.stored["calibration"]["threshold"]
+        parts = [member.provenance for member in self.members]
         return (
             None
-            if any("calibration" in one.extras for one in each)
-            else _middle([one.threshold for one in each])
+            if any("calibration" in part.extras for part in parts)
+            else statistics.mean([part.threshold for part in parts])
         )
+
+
+def open_model(bundle_root: str | Path, files: Any = None, flip: bool = False) -> TrainedModel:
+    """The bundle's own model, or that of `files` as `weights_files` reads them."""
+    own = Weights(bundle_root)
+    paths, list_path = [own.path] if files is None else weights_files(files), own.models_dir / ENSEMBLE_LIST
+    if files is None and not own.path.exists() and list_path.exists():
+        listing = json.loads(list_path.read_bytes())
+        paths, flip = [own.models_dir / name for name in listing["members"]], flip or listing["flip"]
+    members = [Weights(bundle_root, path) for path in paths]
+    return Ensemble(bundle_root, members, flip) if flip or len(members) > 1 else members[0]
 
 
 def weights_files(given: Any) -> list[Path]:
@@ -172,11 +189,6 @@ def _refuse_disagreement(first: Weights, other: Weights) -> None:
                 f"{first} and {other} cannot be averaged, as their {name} differs ({ours} and {theirs}). "
                 "Narrow --weights_file to folds or seeds of one model"
             )
-
-
-def _middle(thresholds: Sequence[float]) -> float:
-    """Probabilities are averaged, so thresholds are too."""
-    return statistics.mean(thresholds)
 
 
 def _common(values: Sequence[Any]) -> Any:

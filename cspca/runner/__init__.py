@@ -1,0 +1,1 @@
+"""Bundle folders, and what MONAI's runner leaves undone when it runs their configs."""
