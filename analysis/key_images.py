@@ -4,6 +4,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
+from analysis.findings import widest_slice
 from analysis.masks import Region, bounding_box
 from analysis.prepared import SEQUENCES, PreparedStudy
 from analysis.verdict import Verdict
@@ -32,7 +33,6 @@ def key_images(verdict: Verdict) -> Image.Image:
 
 def view_through(study: PreparedStudy, region: Region) -> tuple[int, slice, slice]:
     """The region's widest slice, cut to a square around it and the gland as far as the grid allows."""
-    level = region.box[0].start + int(region.mask.sum(axis=(1, 2)).argmax())
     _, *sides = bounding_box(np.logical_or(study.gland, region.full(study.grid.shape)))
     steps = study.grid.voxel_mm[1:]
     widest_mm = max((side.stop - side.start) * step for side, step in zip(sides, steps, strict=True))
@@ -40,7 +40,7 @@ def view_through(study: PreparedStudy, region: Region) -> tuple[int, slice, slic
     for side, step in zip(sides, steps, strict=True):
         middle, half = (side.start + side.stop) // 2, round((widest_mm / 2 + _MARGIN_MM) / step)
         window.append(slice(max(middle - half, 0), middle + half))
-    return level, window[0], window[1]
+    return widest_slice(region), window[0], window[1]
 
 
 def grey_levels(sequence: str, plane: np.ndarray) -> np.ndarray:

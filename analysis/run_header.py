@@ -25,7 +25,7 @@ def library_versions(*further: str) -> dict[str, str]:
 
 @dataclass(frozen=True, kw_only=True)
 class RunHeader:
-    """The fields are the keys that docs/runs.md describes."""
+    """The fields are the keys that docs/reference/runs.md describes."""
 
     format: str = FORMAT
     format_version: int = FORMAT_VERSION

@@ -42,7 +42,8 @@ class RunWriter:
     A case that cannot be recorded is marked as failed, and listed in `failures` with the reason.
     """
 
-    def __init__(self, folder: Path, prepared_dir: Path, header: RunHeader) -> None:
+    def __init__(self, folder: Path, prepared_dir: Path, header: RunHeader, viewer: bool = True) -> None:
+        self.viewer = viewer
         self.folder = folder
         self.decisions = {prefix: header.decision(model) for model, prefix in PREFIXES.items()}
         self.header = replace(
@@ -76,10 +77,12 @@ class RunWriter:
             return None
         return verdicts[""] if self._record(case, prepared_name, verdicts) else None
 
-    def add_imported(self, case: CaseInfo, study: PreparedStudy, probability: np.ndarray) -> None:
+    def add_imported(
+        self, case: CaseInfo, study: PreparedStudy, probability: np.ndarray, explain: Explain | None = None
+    ) -> None:
         """Record another detector's map. The study is saved beside it, so `prepared_dir` must be `folder`."""
         prepared = case_folder(self.folder, case.case_id) / "prepared.npz"
-        verdict = ImportedVerdict(self.decisions[""], study, probability)
+        verdict = ImportedVerdict(self.decisions[""], study, probability, explain)
         if self._record(case, prepared.relative_to(self.folder).as_posix(), {"": verdict}):
             study.save(prepared)
 

@@ -10,7 +10,7 @@ from scipy import special
 
 from analysis.decision import MIN_VOLUME_MM3, anchored, critical_threshold, detections, min_voxels
 from analysis.errors import InputError, UndefinedError
-from analysis.findings import describe_finding
+from analysis.findings import describe_finding, gland_ml
 from analysis.masks import Region, bounding_box
 from analysis.prepared import PreparedStudy
 from analysis.scan_map import detection_on_scan, numbers_on_scan, probability_on_scan
@@ -109,6 +109,7 @@ class Verdict:
         """What `findings.json` and MONAI Label's reply have in common."""
         return {
             "flagged": self.flagged,
+            "gland_ml": gland_ml(self.study),
             "phantom": self.study.phantom,
             **sequence_marks(self.study),
             "notes": list(self.study.notes),
@@ -122,9 +123,15 @@ class ImportedVerdict(Verdict):
     The prepared grid must be a box of the scan's own voxels that holds every finding.
     """
 
-    def __init__(self, decision: Decision, study: PreparedStudy, probability: np.ndarray) -> None:
+    def __init__(
+        self,
+        decision: Decision,
+        study: PreparedStudy,
+        probability: np.ndarray,
+        explain: Explain | None = None,
+    ) -> None:
         in_field = study.grid.take(probability, study.scan_grid, nearest=True)
-        super().__init__(decision, study, _log_odds(in_field))
+        super().__init__(decision, study, _log_odds(in_field), explain)
         signal = probability[bounding_box(probability)]
         level = max(critical_threshold(signal, self.min_size), 0) if signal.size else 0
         self.probability = probability

@@ -2,8 +2,8 @@
 
     python -m benchmarks.scaling [--work runs/benchmark] [--studies 15 150 1500]
 
-The network is the narrow DynUNet of docs/networks.md, on the demo's field. Each command is run once, and its
-time includes its start. The time for each further study leaves the start out: it is level if work is linear.
+The network is the narrow DynUNet of docs/reference/networks.md, on the demo's field. Each command is run
+once, and its time includes its start. The time for each further study leaves the start out: it is level if work is linear.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from benchmarks import steps
 from benchmarks.harness import Timing, print_table
 from benchmarks.steps import FIGURES, Step, figures
 
-MANUAL = Path(__file__).parents[1] / "docs/networks.md"
+MANUAL = Path(__file__).parents[1] / "docs/reference/networks.md"
 
 
 def pipeline(work: Path, count: int) -> dict[str, Step]:

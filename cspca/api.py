@@ -22,6 +22,7 @@ from cspca.data.preparation import prepare_study
 from cspca.data.sources import Source
 from cspca.evidence.findings import explain_findings
 from cspca.evidence.pooling import KeepFeatures
+from cspca.glands.zones import with_zones
 from cspca.results.result import Result
 from cspca.runner.bundles import find_bundle
 from cspca.runner.overrides import refuse_absent_device
@@ -123,7 +124,8 @@ class Model:
         explain = None
         if isinstance(self._inferer, KeepFeatures):
             explain = partial(explain_findings, self.network.head, study, self._inferer.features)
-        return Result(self.decision(lesion_maps(logits)[0], study, explain), self.weights.provenance)
+        verdict = self.decision(lesion_maps(logits)[0], study, with_zones(study, explain))
+        return Result(verdict, self.weights.provenance)
 
 
 def _only_case(path: Path) -> Case:

@@ -15,12 +15,15 @@ COMMANDS = {
     "index": "write a manifest for PI-CAI, Prostate158, nnU-Net raw or DICOM",
     "check": "report every problem in a dataset",
     "glands": "find each study's gland and zones on its T2W",
+    "adopt": "take a model that was trained elsewhere as the backbone or the gland finder",
     "import-maps": "turn another detector's probability maps into a run folder",
     "stack": "write one 4D NIfTI per study, for MONAI Label",
     "label": "set up and start a MONAI Label server",
     "export": "pack a trained bundle, or its head alone, for another site",
     "attach": "verify an export and install its weights",
     "calibrate": "set a bundle's threshold from a site's labelled run",
+    "watch": "score new studies in a DICOMweb archive, and store the results back",
+    "challenge": "score one study in the PI-CAI challenge's folders",
     "study": "run a plan of trainings and evaluations, such as the paper's, and report on it",
 }
 

@@ -13,6 +13,7 @@ from analysis.prepared import PreparedStudy
 from analysis.verdict import Decision
 from cspca.evidence.pooling import FeatureMaps, KeepFeatures
 from cspca.evidence.regions import Measured, measure
+from cspca.glands.zones import with_zones
 from cspca.networks.evidence import REFERENCE_KINDS, EvidenceHead, EvidenceNetwork, split_outputs
 from cspca.workflows.inferer import FieldInferer, lesion_maps
 
@@ -31,7 +32,7 @@ def explain_study(
     logits = keeper(image, network)
     explain = partial(explain_findings, network.head, study, keeper.features)
     decision = Decision(threshold, min_volume_mm3, findings_within_mm)
-    return logits, decision(lesion_maps(logits)[0], study, explain).findings
+    return logits, decision(lesion_maps(logits)[0], study, with_zones(study, explain)).findings
 
 
 def explain_findings(

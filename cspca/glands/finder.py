@@ -45,6 +45,11 @@ class GlandFinder:
         in_gland, in_zone = (t2w.grid.take(each, view.grid) > 0 for each in (gland, peripheral))
         return in_gland * np.where(in_zone, np.uint8(PERIPHERAL_ZONE), np.uint8(INNER_GLAND))
 
+    def peripheral_zone(self, t2w: Volume) -> np.ndarray:
+        """Where the gland would be peripheral zone, on a scan that is already cut to the gland's field."""
+        view = zone_view(t2w)
+        return t2w.grid.take(self._logits(view.array)[1], view.grid) > 0
+
     def _look(self, t2w: Volume) -> tuple[Volume, np.ndarray]:
         """A view, and the network's maps of it."""
         if not self.knows_zones:

@@ -4,17 +4,15 @@ import io
 import json
 import re
 from dataclasses import asdict
-from importlib.metadata import requires, version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import analysis
-import cspca
 from analysis.errors import InputError
 from cspca.handoff.archive import PROVENANCE, TENSORS, models_member, write_archive
 from cspca.handoff.bundle import bundle_network, head_tensors, own_network
+from cspca.handoff.runtime import runtime_files
 from cspca.runner.bundles import BUNDLES
 from cspca.weights import BackboneWithin, TrainedModel, Weights
 
@@ -25,26 +23,12 @@ _BUNDLE_FILES = (
     "configs/logging.conf",
     *(f"configs/{n}.json" for n in _CONFIGS),
 )
-_CODE_SUFFIXES = {".py", ".typed", ".html", ".css", ".js", ".json", ".pt"}
 _LOCAL_PATH = re.compile(
     r""" "(dataset_dir|\w+_file)" \s*:\s* "[^@$%][^"]*"        # A setting that ships as null.
     | ["'] (~?/\w | [A-Za-z]:[\\/] | \\{4}\w) [^"'\n]*     # A quoted absolute path.
     """,
     re.VERBOSE,
 )
-_INSTRUCTIONS = """\
-# {bundle}
-
-Research software, not a medical device.{demo} `provenance.json` describes the weights.
-
-In this folder, with Python 3.11 or newer:
-
-    pip install -r requirements.txt
-    python -m monai.bundle run --config_file bundles/{bundle}/configs/inference.json --dataset_dir DATASET
-
-`python -m cspca.cli` is the `cspca` command. Before relying on the threshold, evaluate on labelled studies
-from your own site and run `python -m cspca.cli calibrate RUN --bundle bundles/{bundle}`.
-"""
 
 
 def export(
@@ -54,7 +38,11 @@ def export(
     if out.exists():
         raise InputError(f"{out} exists already; choose another name")
     described = {PROVENANCE: json.dumps(asdict(model.provenance), indent=2).encode()}
-    content = _head(model) if head_only else _bundles(model, network_config) | _models(model) | _code()
+    content = (
+        _head(model)
+        if head_only
+        else _bundles(model, network_config) | _models(model) | runtime_files(model.provenance)
+    )
     write_archive(out, described | content)
 
 
@@ -75,9 +63,8 @@ def _bundles(weights: TrainedModel, network_config: Path | None) -> dict[str, by
     """The other bundles go too, untrained, so that the receiving site can train or attach any head."""
     provenance = weights.provenance
     folders = {folder.name: folder for folder in BUNDLES.iterdir()} | {provenance.bundle: weights.bundle_root}
-    demo = " These weights were trained on phantoms." if provenance.demo else ""
     network = _own_network(weights.members[0], network_config)
-    return {"README.md": _INSTRUCTIONS.format(bundle=provenance.bundle, demo=demo).encode()} | {
+    return {
         f"bundles/{bundle}/{name}": _portable(folder / name, network)
         for bundle, folder in folders.items()
         for name in _BUNDLE_FILES
@@ -119,19 +106,3 @@ def _models(model: TrainedModel) -> dict[str, bytes]:
         backbone = BackboneWithin(model.members[0])
         members[models_member(backbone.provenance.bundle)] = backbone.packed()["model.pt"]
     return members
-
-
-def _code() -> dict[str, bytes]:
-    """Both packages, with the metadata from which they read their own version and dependencies."""
-    packages = [Path(package.__path__[0]) for package in (analysis, cspca)]
-    members = {
-        path.relative_to(package.parent).as_posix(): path.read_bytes()
-        for package in packages
-        for path in package.rglob("*")
-        if path.suffix in _CODE_SUFFIXES and not path.is_relative_to(BUNDLES)
-    }
-    needed = [line for line in requires("cspca") or () if "extra ==" not in line]
-    metadata = ["Metadata-Version: 2.1", "Name: cspca", f"Version: {version('cspca')}"]
-    metadata += [f"Requires-Dist: {line}" for line in needed]
-    texts = {"requirements.txt": needed, f"cspca-{version('cspca')}.dist-info/METADATA": metadata}
-    return members | {name: "".join(f"{line}\n" for line in lines).encode() for name, lines in texts.items()}

@@ -25,6 +25,7 @@ class Network(nn.Module):
         super().__init__()
         # Zero-padded JSON. The size is fixed because monai.bundle.load skips tensors of another shape.
         self.register_buffer("provenance", torch.zeros(PROVENANCE_BYTES, dtype=torch.uint8))
+        self.register_forward_pre_hook(_without_metadata)
         self.register_forward_pre_hook(_refuse_untrained_export)
 
     def load_state_dict(
@@ -36,6 +37,15 @@ class Network(nn.Module):
         # Noted now, because an exporter hides the values of tensors.
         self.holds_trained_weights = bool(self.provenance.any())
         return loaded
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """A `MetaTensor`'s values. MONAI would take the first axis of every intermediate result for a batch."""
+    return tensor.as_tensor() if hasattr(tensor, "as_tensor") else tensor
+
+
+def _without_metadata(_network: Network, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(map(plain, inputs))
 
 
 def _refuse_untrained_export(network: Network, _inputs: Any) -> None:

@@ -23,6 +23,7 @@ from cspca.data.masks import voxels_on_scan, warnings_in
 from cspca.data.preparation import Preparation, StudyImages, prepare_images, read_study
 from cspca.data.refused_gland import ImplausibleGlandError
 from cspca.glands.shipped import ShippedFinder
+from cspca.glands.zones import with_zones
 
 _LOWEST_THRESHOLD = 0.1
 """The prepared grid holds every region above this, so that a report may look below the run's threshold."""
@@ -57,7 +58,7 @@ def import_maps(
             for warning in warnings_in(study.notes):
                 logger.warning("%s: %s", case.case_id, warning)
             label = int(images.lesion is not None) if images.has_lesion_mask else case.label
-            writer.add_imported(case_info(case, label), study, found.probability)
+            writer.add_imported(case_info(case, label), study, found.probability, with_zones(study))
     writer.finish()
     for case_id, reason in writer.failures.items():
         logger.error("%s failed: %s", case_id, reason)

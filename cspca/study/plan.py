@@ -104,7 +104,7 @@ def _own_names(field: Field, *taken: str) -> dict[str, Field]:
 def _network(field: Field) -> dict[str, Any]:
     config = Field.read(field.path())
     if "backbone_def" not in (entries := config.entries()):
-        raise config.error('needs a "backbone_def"; see "Your own network" in docs/networks.md')
+        raise config.error('needs a "backbone_def"; see "Your own network" in docs/reference/networks.md')
     definition = entries["backbone_def"]
     if (weights := definition.entries().get("weights")) and weights.value is not None:
         definition.value["weights"] = str(weights.path())

@@ -10,6 +10,7 @@ from monai.inferers import Inferer, sliding_window_inference
 from torch import Tensor
 
 from analysis.errors import InputError
+from cspca.networks.base import plain
 from cspca.networks.precision import has_fast_bfloat16, mixed_precision
 from cspca.runner.config import RunningConfig
 
@@ -51,6 +52,7 @@ class FieldInferer(Inferer):
             with mixed_precision(field.device, self.is_mixed_on(field.device)):
                 return network(field, *args, **self.network_arguments, **kwargs)
 
+        inputs = plain(inputs)
         if inputs.shape[2:] == self.field:
             return predict(inputs)
         blended = sliding_window_inference(inputs, self.field, 1, predict, FIELD_OVERLAP, mode="gaussian")

@@ -13,6 +13,7 @@ from analysis.prepared import PreparedStudy
 from analysis.verdict import Explain
 from cspca.data.layouts.stacks import stack_cases
 from cspca.data.preparation import prepare_study
+from cspca.glands.zones import with_zones
 from cspca.weights import TrainedModel
 from cspca.workflows.inferer import lesion_maps
 from cspca.workflows.settings import flag
@@ -60,7 +61,9 @@ class Replyd(Transform):
     def __call__(self, item: Item) -> Item:
         study: PreparedStudy = item["study"]
         values = lesion_maps(torch.as_tensor(item["pred"])[None])[0]
-        verdict = self.weights.decision()(values, study, self.explain(item) if self.explain else None)
+        verdict = self.weights.decision()(
+            values, study, with_zones(study, self.explain(item) if self.explain else None)
+        )
         result = {
             "score": verdict.score,
             "threshold": verdict.decision.threshold,

@@ -22,6 +22,7 @@ from analysis.verdict import Explain, Verdict
 from cspca.data.case_info import case_info
 from cspca.data.cohort import PreparedCase
 from cspca.data.manifest import Case
+from cspca.glands.zones import with_zones
 from cspca.results.dicom import require_highdicom, write_dicom
 from cspca.runner.config import RunningConfig
 from cspca.runner.described import described_config
@@ -56,6 +57,7 @@ class RunFolder:
         settings: dict[str, Any],
         scenario: str = "ideal",
         dicom_output: Any = False,
+        viewer: Any = True,
     ) -> None:
         self.config = RunningConfig.find()
         self.kind = kind
@@ -64,6 +66,7 @@ class RunFolder:
         self.cohort = cohort
         self.settings = settings
         self.scenario = scenario
+        self.viewer = flag("viewer", viewer)
         self.dicom_output = flag("dicom_output", dicom_output)
         if self.dicom_output:
             require_highdicom()
@@ -76,7 +79,7 @@ class RunFolder:
         if self.weights.is_average:
             members = sorted(map(str, self.weights.members))
             logger.info("Running %s:\n  %s", self.weights, "\n  ".join(members))
-        self.writer = RunWriter(self.output_dir, self.cohort.prepared_dir, self._header())
+        self.writer = RunWriter(self.output_dir, self.cohort.prepared_dir, self._header(), self.viewer)
         for study in self.cohort.studies:
             if study.path is None:
                 self.writer.add_failure(self._case_info(study), study.reason)
@@ -87,7 +90,11 @@ class RunFolder:
         prepared, study = engine.state.batch["prepared"], engine.state.batch["study"]
         log_odds = lesion_maps(engine.state.output["pred"])
         verdict = self.writer.add(
-            self._case_info(prepared), study, prepared.path.name, *log_odds, explain=explain
+            self._case_info(prepared),
+            study,
+            prepared.path.name,
+            *log_odds,
+            explain=with_zones(study, explain),
         )
         if verdict is not None:
             self.statistics.append(shift.study_statistics(study))

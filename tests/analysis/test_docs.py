@@ -3,7 +3,7 @@ from pathlib import Path
 
 from tests.analysis.builders import refined_cohort, write_run
 
-MANUAL = Path(__file__).parents[2] / "docs/analysis.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/analysis.md"
 
 
 def test_the_manuals_examples_give_what_they_show(tmp_path, monkeypatch):

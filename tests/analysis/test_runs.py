@@ -56,7 +56,7 @@ def test_maps_land_on_the_scans_own_flipped_oblique_grid(folder):
     centre = GRID.image(logits).TransformContinuousIndexToPhysicalPoint((30, 14, 4.5))
 
     assert Grid.of(image).affine == pytest.approx(study.scan_grid.affine, abs=1e-4)
-    assert finding == {
+    assert {key: finding[key] for key in ("probability", "volume_mm3", "centroid_lps_mm")} == {
         "probability": pytest.approx(special.expit(2)),
         "volume_mm3": 150,
         "centroid_lps_mm": pytest.approx(centre, abs=0.01),

@@ -1,4 +1,4 @@
-"""MONAI's export commands, with the arguments that docs/networks.md gives."""
+"""MONAI's export commands, with the arguments that docs/reference/networks.md gives."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The overlay configs in docs/networks.md, run as they are printed."""
+"""The overlay configs in docs/reference/networks.md, run as they are printed."""
 
 import json
 import re
