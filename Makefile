@@ -8,7 +8,7 @@ BUNDLE := $(BIN)/python -m monai.bundle run --config_file bundles
 with_torchvision = test -d $(1) || $(MAMBA) create --quiet --yes --prefix $(abspath $(1)) --channel conda-forge \
 	python=3.11 pip 'pytorch=2.13.*=cpu*' 'torchvision=0.28.*=cpu*'
 
-.PHONY: install demo test lint benchmark label label-env nnunet-env
+.PHONY: install configs demo quick test lint benchmark label label-env nnunet-env
 
 install: .venv/installed
 
@@ -33,6 +33,11 @@ nnunet-env:
 
 label: label-env
 	$(LABEL_ENV)/bin/cspca label "$(STUDIES)"
+
+# MONAI has no includes, and this config must run as a single file.
+configs: install
+	cd bundles/p2a_refine/configs && $(abspath $(BIN))/python -c "from monai.bundle import ConfigParser as P; \
+		P.export_config_file(P.load_config_files(['train.json', 'case_level.json']), 'train_case_level.json', indent=2)"
 
 demo: install
 	$(BUNDLE)/p2a_refine/configs/train.json

@@ -3,7 +3,8 @@
     python -m benchmarks.scaling [--work runs/benchmark] [--studies 15 150 1500]
 
 The network is the narrow DynUNet of docs/reference/networks.md, on the demo's field. Each command is run
-once, and its time includes its start. The time for each further study leaves the start out: it is level if work is linear.
+once, and its time includes its start. The time for each further study leaves the start out: it is level if
+work is linear.
 """
 
 import argparse

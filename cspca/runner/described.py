@@ -65,7 +65,7 @@ def _described(config: RunningConfig, node: Any, name: str = "") -> Any:
         return {
             str(key): _described(config, each, f"{name}::{key}" if name else key)
             for key, each in node.items()
-            if not PATH_SETTING.search(str(key)) and key != "_desc_"
+            if not PATH_SETTING.search(str(key)) and not str(key).startswith("_desc")
         }
     if name.endswith("::data") and not isinstance(node, str):
         return _HIDDEN

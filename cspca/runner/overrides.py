@@ -51,12 +51,14 @@ def _refuse_unused_settings(config: dict[str, Any], stored: list[dict[str, Any]]
     # An override can replace the only reference to a setting, so the file as it was stored counts too.
     text = json.dumps([config, *stored], default=str).replace("#", "::")
     used = set(re.findall(r"[@%](\w+)", text)) | set(re.findall(r"[@%](\w+::\w+)", text)) | _NEED_NO_REFERENCE
-    sections = [f"{section}::{key}" for section in ("train", "validate") for key in config.get(section, ())]
+    sections = [
+        f"{section}::{key}" for section in ("frozen", "train", "validate") for key in config.get(section, ())
+    ]
     recipes = [(f"recipes::{name}::", keys) for name, keys in config.get("recipes", {}).items()]
-    read = set(re.findall(r"@settings\.(\w+)", text))
+    read = set(re.findall(r"@settings\.(\w+)", text)) | {"fine_tune_slowdown"}
     used |= {prefix + key for prefix, _ in recipes for key in read}
     for name in [*config, *sections, *(prefix + key for prefix, keys in recipes for key in keys)]:
-        if name not in used and not name.startswith("_desc"):
+        if name not in used and "_desc" not in name:
             guess = get_close_matches(name, sorted(used), n=1)
             hint = f" Did you mean --{guess[0]}?" if guess else ""
             raise InputError(f"--{name} is not a setting of this config.{hint}")

@@ -2,6 +2,9 @@
 
 import logging
 import math
+import time
+from importlib.util import find_spec
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,7 @@ import pandas as pd
 import torch
 from ignite.engine import Engine, Events
 from monai.engines.utils import IterationEvents
+from monai.handlers import TensorBoardStatsHandler
 from monai.transforms import Compose
 from torch.optim import Optimizer, lr_scheduler
 from tqdm import tqdm
@@ -17,6 +21,10 @@ from analysis.errors import InputError
 from analysis.files import write_table, written_whole
 from cspca.workflows import ranks
 from cspca.workflows.selection import Selection
+from cspca.workflows.settings import flag
+
+_IN_THE_BAR = ("loss", "tune_auroc", "tune_loss")
+_SECONDS_BETWEEN_PICTURES = 60
 
 logger = logging.getLogger(__name__)
 
@@ -77,13 +85,17 @@ class Tune:
 
 
 class TrainingLog:
-    """One progress bar over all epochs, and `metrics.csv` with a row for each. A NaN loss stops training."""
+    """One progress bar over all epochs, `metrics.csv` with a row for each, and pictures.
+
+    The row is also the trainer's `state.metrics`, for MONAI's handlers to log. A NaN loss stops training.
+    """
 
     def __init__(self, output_dir: Path, selection: Selection) -> None:
         self.path = output_dir / "metrics.csv"
         self.selection = selection
         self.losses: list[float] = []
         self.bar: tqdm | None = None
+        self.drawn_at = time.monotonic()
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._step)
@@ -121,9 +133,31 @@ class TrainingLog:
         tuned = pd.DataFrame(self.selection.history).T.add_prefix("tune_")
         table = pd.DataFrame(means).T.join(tuned, how="outer")
         write_table(self.path, table.reset_index(names="epoch"))
+        engine.state.metrics = table.iloc[-1].dropna().to_dict()
         assert self.bar is not None
-        latest = table.iloc[-1].filter(["loss", "tune_auroc", "tune_loss"]).dropna()
-        self.bar.set_postfix(dict(zip(latest.index, latest, strict=True)), refresh=False)
+        shown = {name: value for name, value in engine.state.metrics.items() if name in _IN_THE_BAR}
+        self.bar.set_postfix(shown, refresh=False)
+        is_due = time.monotonic() > self.drawn_at + _SECONDS_BETWEEN_PICTURES
+        if is_due or engine.state.epoch == engine.state.max_epochs:
+            self._draw(table)
+
+    def _draw(self, table: pd.DataFrame) -> None:
+        from cspca.results.training_pictures import draw_curves, draw_samples  # Slow to import.
+
+        draw_curves(self.path.with_name("curves.png"), table)
+        if samples := self.selection.evaluator.state.metric_details.get("samples"):
+            draw_samples(self.path.with_name("samples.png"), samples, max(self.selection.history))
+        self.drawn_at = time.monotonic()
+
+
+def tensorboard(enabled: Any, output_dir: Path) -> Any:
+    """MONAI's handler, on the one rank that logs; else nothing."""
+    if not flag("tensorboard", enabled) or ranks.rank():
+        return None
+    if find_spec("tensorboard") is None:
+        raise InputError("--tensorboard needs TensorBoard. Install it with: pip install tensorboard")
+    log_dir = str(output_dir / "tensorboard")
+    return TensorBoardStatsHandler(log_dir=log_dir, tag_name="step_loss", output_transform=itemgetter("loss"))
 
 
 class Resume:

@@ -15,6 +15,7 @@ from cspca.networks.allocator import reuse_freed_memory
 from cspca.runner.config import RunningConfig
 from cspca.runner.label_request import restate_training_request
 from cspca.runner.overrides import refuse_mistakes
+from cspca.runner.tracking import fit_tracking
 from cspca.runner.typed_paths import misread_paths, respelt_paths
 from cspca.workflows import ranks
 
@@ -49,6 +50,7 @@ def start() -> None:
     restate_training_request(config)
     config.override(respelt_paths(config.content))
     refuse_mistakes(config)
+    fit_tracking(config)
 
 
 def _refuse_rival_processes(config: RunningConfig) -> None:

@@ -1,7 +1,7 @@
 """The training objectives. All leave padding out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -13,26 +13,43 @@ from torch.nn import functional as F
 from analysis.decision import min_voxels
 from analysis.errors import InputError
 from analysis.regions import lesions
+from cspca.networks.base import plain
 from cspca.workflows.inferer import log_odds
 from cspca.workflows.transforms import PADDING
+
+_SURE_BACKGROUND = 20.0
+
+
+def _truth(label: Tensor) -> tuple[Tensor, Tensor]:
+    """The share of lesion in each voxel, and whether it was scanned. A transform may have blurred both."""
+    label = plain(label).float()
+    return label.clamp(min=0), label > PADDING / 2
 
 
 def _scanned_voxels(logits: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
     """The whole batch's log-odds and truth as one flat sample."""
-    scanned = label != PADDING
-    return log_odds(logits)[scanned][None, None], label[scanned][None, None].float()
+    lesion, scanned = _truth(label)
+    return log_odds(logits)[scanned][None, None], lesion[scanned][None, None]
 
 
 def _residual_penalty(logits: Tensor, label: Tensor) -> Tensor:
     refined, bare = logits.chunk(2, dim=1)
-    return (refined - bare).square().mean(1, keepdim=True)[label != PADDING].mean()
+    return (refined - bare).square().mean(1, keepdim=True)[_truth(label)[1]].mean()
+
+
+def _over_levels(
+    loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor | list[Tensor], label: Tensor
+) -> Tensor:
+    """Of a list of logits from fine to coarse, each counts half as much as the one before."""
+    finest, *coarser = [logits] if isinstance(logits, Tensor) else logits
+    total = loss(finest, label)
+    for level, coarse in enumerate(coarser, start=1):
+        total = total + loss(coarse, F.adaptive_max_pool3d(label.float(), coarse.shape[2:])) / 2**level
+    return total
 
 
 class BackboneLoss(nn.Module):
-    """Soft Dice over the whole batch, plus `voxel_weight` times the focal loss.
-
-    Given a list of logits from fine to coarse, each counts half as much as the one before.
-    """
+    """Soft Dice over the whole batch, plus `voxel_weight` times the focal loss."""
 
     def __init__(self, gamma: float, lesion_weight: float, voxel_weight: float = 1) -> None:
         super().__init__()
@@ -41,13 +58,7 @@ class BackboneLoss(nn.Module):
         self.voxel_weight = voxel_weight
 
     def forward(self, logits: Tensor | list[Tensor], label: Tensor) -> Tensor:
-        finest, *coarser = [logits] if isinstance(logits, Tensor) else logits
-        loss = self._of_level(finest, label)
-        for level, each in enumerate(coarser, start=1):
-            loss = (
-                loss + self._of_level(each, F.adaptive_max_pool3d(label.float(), each.shape[2:])) / 2**level
-            )
-        return loss
+        return _over_levels(self._of_level, logits, label)
 
     def _of_level(self, logits: Tensor, label: Tensor) -> Tensor:
         voxels = _scanned_voxels(logits, label)
@@ -100,8 +111,8 @@ class CaseLevelLoss(nn.Module):
         return torch.stack(fields).mean() + self.residual_weight * _residual_penalty(logits, label)
 
     def _of_field(self, values: Tensor, label: Tensor) -> Tensor:
-        truth = label.cpu().numpy()
-        lesion, scanned = truth > 0, truth != PADDING
+        share, inside = _truth(label)
+        lesion, scanned = share.cpu().numpy() > 0.5, inside.cpu().numpy()
         near = ndimage.maximum_filter(lesion, self.rim_box) & scanned if lesion.any() else lesion
         loss = values.new_zeros(())
         if (elsewhere := scanned & ~near).any():
@@ -111,13 +122,48 @@ class CaseLevelLoss(nn.Module):
             voxels = (values[each.box][torch.from_numpy(each.mask)] for each in found)
             scores = [_mean_of_highest(each, max(1, len(each) // 2)) for each in voxels]
             loss = loss + self.lesion_weight * self._hinge(self.margin - torch.stack(scores)).mean()
-            outline = (each[torch.from_numpy(near)][None, None].float() for each in (values, label))
+            outline = (each[torch.from_numpy(near)][None, None].float() for each in (values, share))
             loss = loss + self.dice_weight * self.dice(*outline)
         return loss
 
     def _hinge(self, excess: Tensor) -> Tensor:
         """max(0, excess), rounded over about `softness` so that cases near the margin count too."""
         return F.softplus(excess, beta=1 / self.softness)
+
+
+class SegmentationLoss(nn.Module):
+    """Gives any loss for two classes what MONAI's expect: two logits, and a label with no padding in it.
+
+    Padding becomes background that is already predicted with certainty, so it adds no gradient.
+    """
+
+    def __init__(self, loss: nn.Module) -> None:
+        super().__init__()
+        self.loss = loss
+        parts = [vars(part) for part in loss.modules()]
+        self.takes_indices = any(part.get("to_onehot_y") for part in parts)
+        if any(
+            part.get("softmax") is False and not (part.get("sigmoid") or part.get("other_act"))
+            for part in parts
+        ):
+            raise InputError(
+                f'{type(loss).__name__} would take logits for probabilities; give it "softmax": true'
+            )
+
+    def forward(self, logits: Tensor | list[Tensor], label: Tensor) -> Tensor:
+        return _over_levels(self._of_level, logits, label)
+
+    def _of_level(self, logits: Tensor, label: Tensor) -> Tensor:
+        share, scanned = _truth(label)
+        background = logits.new_tensor([_SURE_BACKGROUND, -_SURE_BACKGROUND]).view(1, 2, 1, 1, 1)
+        lesion = (share > 0.5).float()
+        target = lesion if self.takes_indices else torch.cat([1 - lesion, lesion], dim=1)
+        return self.loss(torch.where(scanned, logits[:, :2], background), target)
+
+
+def for_trainer(loss: nn.Module) -> nn.Module:
+    """One of ours as it is, and any other as a `SegmentationLoss`."""
+    return loss if isinstance(loss, BackboneLoss | RefinementLoss | CaseLevelLoss) else SegmentationLoss(loss)
 
 
 def head_loss(

@@ -12,12 +12,13 @@ from scipy import special
 from analysis import metrics
 from analysis.calibration import tuned_threshold
 from analysis.masks import mask_dice
-from analysis.verdict import EVEN_ODDS, Decision
+from analysis.verdict import EVEN_ODDS, Decision, Verdict
 from cspca.networks import Backbone
 from cspca.workflows import ranks
 from cspca.workflows.inferer import lesion_maps
 from cspca.workflows.settings import number_between
 
+_SAMPLES_OF_A_CLASS = 2
 _MOST_EXTREME_LOG_ODDS = 15
 """Beyond this, a probability in float32 is 0 or 1."""
 
@@ -33,6 +34,7 @@ class ScoreTuneSet:
         self.sensitivity = number_between("sensitivity", sensitivity, 0, 1)
         self.min_volume_mm3 = min_volume_mm3
         self.rows: list[dict[str, float]] = []
+        self.samples: dict[int, dict[str, Verdict]] = {1: {}, 0: {}}
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.EPOCH_STARTED, lambda: self.rows.clear())
@@ -48,6 +50,9 @@ class ScoreTuneSet:
         row = {"label": item["prepared"].label, "dice": np.nan}
         if study.lesion is not None and study.lesion.any():
             row["dice"] = mask_dice(verdicts[0].log_odds > decision.cut, study.lesion > 0)
+        samples, case_id = self.samples[row["label"]], item["prepared"].case.case_id
+        if case_id in samples or len(samples) < _SAMPLES_OF_A_CLASS:
+            samples[case_id] = verdicts[0]
         self.rows.append(row | dict(zip(("score", "bare_score"), scores, strict=False)))
 
     def _summarise(self, engine: Any) -> None:
@@ -64,6 +69,7 @@ class ScoreTuneSet:
         }
         engine.state.metrics = found | {"detection": float(pd.Series(found)[["dice", "auroc"]].mean())}
         engine.state.metric_details["scores"] = table.drop(columns="dice").to_dict("list")
+        engine.state.metric_details["samples"] = self.samples[1] | self.samples[0]
 
     def _own_threshold(self, scores: pd.Series, cancer: pd.Series) -> float | None:
         if (level := tuned_threshold(scores, cancer, self.sensitivity)) is None:

@@ -10,8 +10,6 @@ from monai.utils import set_determinism
 from analysis.errors import InputError
 from cspca.networks import Backbone
 
-_SLOWER_WHEN_FINE_TUNING = 10
-
 
 def choose_recipe(
     recipes: dict[str, dict[str, Any]],
@@ -26,8 +24,8 @@ def choose_recipe(
     if name not in recipes:
         raise InputError(f"--recipe must be one of {', '.join(recipes)}, not {name!r}")
     chosen = dict(recipes[name])
-    if flag("fine_tune", fine_tune) and name != "paper":  # The paper's rates are gentle as they are.
-        chosen["learning_rate"] /= _SLOWER_WHEN_FINE_TUNING
+    slowdown = chosen.pop("fine_tune_slowdown", 1)
+    chosen["learning_rate"] /= slowdown if flag("fine_tune", fine_tune) else 1
     chosen |= {key: value for key, value in overrides.items() if value is not None}
     for key in ("epochs", "batch_size"):
         whole_number(key, chosen[key], at_least=1)

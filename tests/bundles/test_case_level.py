@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from monai.bundle import ConfigParser
 
 from benchmarks.refinement import measure
 from cspca.networks.base import weights_digest
@@ -24,14 +25,11 @@ def case_level(tmp_path_factory, trained, cohort):
     return site
 
 
-def test_the_two_configs_differ_in_one_recipe_alone():
-    main, case_level = (
-        json.loads((BUNDLES / "p2a_refine/configs" / name).read_text())
-        for name in ("train.json", "train_case_level.json")
-    )
-    objectives = [each["recipes"].pop("paper")["objective"] for each in (main, case_level)]
-    assert objectives == ["voxel", "case_level"]
-    assert main == case_level
+def test_the_single_file_config_is_made_from_its_two_sources():
+    configs = BUNDLES / "p2a_refine/configs"
+    merged = ConfigParser.load_config_files([configs / "train.json", configs / "case_level.json"])
+    assert json.loads((configs / "train_case_level.json").read_text()) == merged, "run `make configs`"
+    assert merged["recipes"]["paper"]["objective"] == "case_level"
 
 
 def test_a_term_of_the_other_objective_is_refused(site, cohort):

@@ -16,6 +16,7 @@ from analysis.__main__ import main as analysis
 from analysis.run import Run
 from analysis.summary import summarise_run
 from cspca.cli import main as cspca
+from cspca.runner.bundles import BUNDLES as SHIPPED
 from cspca.weights import Weights
 from tests.bundles.site import Site, refused
 from tests.releases.make_with_release import EXACT, TRAINING
@@ -76,6 +77,19 @@ def test_copied_bundles_still_train_and_know_their_patients(old, tmp_path):
     assert set(Run.load(site.run("p2a_refine", "inference", dataset_dir=cohort, fold=0)).cases["seen"]) == {
         ""
     }
+
+
+def test_updating_copied_bundles_gives_todays_and_keeps_weights_and_settings(old, tmp_path):
+    site = Site(tmp_path, copy_of=old)
+    edited = Path(site.config("p2a_refine", "evaluate"))
+    edited.write_text(edited.read_text().replace('"seed": 42', '"seed": 7'))
+    assert cspca(["init", str(tmp_path), "--update"]) == 0
+    for shipped in SHIPPED.glob("*/configs/*.json"):
+        copy = tmp_path / "bundles" / shipped.relative_to(SHIPPED)
+        assert json.loads(copy.read_text()) == json.loads(shipped.read_text()) | (
+            {"seed": 7} if copy == edited else {}
+        )
+    assert_same_scores(site, old, "p2a_refine")
 
 
 def test_weights_and_exports_give_the_same_scores_in_todays_bundles(old, tmp_path):
