@@ -20,9 +20,9 @@ install: .venv/installed
 # MONAI Label needs torchvision and pydicom 2, so it gets an environment of its own.
 label-env: $(LABEL_ENV)/installed
 
-$(LABEL_ENV)/installed: pyproject.toml requirements-label.txt
+$(LABEL_ENV)/installed: pyproject.toml
 	$(call with_torchvision,$(LABEL_ENV))
-	$(LABEL_ENV)/bin/python -m pip install --quiet --requirement requirements-label.txt --editable .
+	$(LABEL_ENV)/bin/python -m pip install --quiet --editable ".[label]"
 	$(LABEL_ENV)/bin/python -m pip install --quiet --no-deps monailabel==0.8.5 pydicom-seg==0.4.1
 	touch $@
 

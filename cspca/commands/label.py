@@ -21,7 +21,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     template = Path(sys.prefix, "monailabel", "sample-apps", "monaibundle")
     if find_spec("monailabel") is None or not template.is_dir():
-        raise InputError("MONAI Label is not installed here; `make label` installs it and starts the server")
+        raise InputError(
+            "MONAI Label is not installed here. In a new environment that has cspca, run\n"
+            '  pip install "cspca[label]" && pip install --no-deps monailabel==0.8.5 pydicom-seg==0.4.1'
+        )
     if not any(arguments.studies.glob("*.nii.gz")):
         raise InputError(f"{arguments.studies}: holds no studies; write them with `cspca stack`")
     bundles = sorted(path.parents[1] for path in arguments.bundles.absolute().glob("*/models/model.pt"))

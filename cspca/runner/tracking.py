@@ -19,7 +19,7 @@ def fit_tracking(config: RunningConfig) -> None:
     if "tracking_uri" not in content:
         return
     if find_spec("mlflow") is None:
-        raise InputError("--tracking needs MLflow. Install it with: pip install mlflow")
+        raise InputError('--tracking needs MLflow. Install it with: pip install "cspca[tracking]"')
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # It would report its use to its makers.
     mended: dict[str, object] = {"save_execute_config": None}  # It would upload local paths.
     if content["tracking_uri"] == _DEFAULTS["tracking_uri"]:
