@@ -23,9 +23,9 @@ from cspca.data.sources import Source
 from cspca.evidence.findings import explain_findings
 from cspca.evidence.pooling import KeepFeatures
 from cspca.glands.zones import with_zones
+from cspca.networks.devices import check_device
 from cspca.results.result import Result
 from cspca.runner.bundles import find_bundle
-from cspca.runner.overrides import refuse_absent_device
 from cspca.weights import TrainedModel
 from cspca.workflows.inferer import lesion_maps
 from cspca.workflows.outputs import run_threshold
@@ -54,7 +54,7 @@ def load(
     with _plain_errors():
         folder = find_bundle(Path(bundle).expanduser())
         if device is not None:
-            refuse_absent_device(device)
+            check_device(device)
         settings = {
             "bundle_root": folder,
             "allow_demo_weights": allow_demo_weights,

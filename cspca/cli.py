@@ -11,6 +11,7 @@ from analysis.endings import run_command
 
 COMMANDS = {
     "init": "copy the bundles out of the installed package",
+    "doctor": "say whether this machine can train, on which device, and how long it will take",
     "phantom": "write a synthetic cohort",
     "index": "write a manifest for PI-CAI, Prostate158, nnU-Net raw or DICOM",
     "check": "report every problem in a dataset",

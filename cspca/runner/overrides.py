@@ -5,8 +5,6 @@ import re
 from difflib import get_close_matches
 from typing import Any
 
-import torch
-
 from analysis.errors import InputError
 from cspca.runner.config import RunningConfig
 from cspca.runner.typed_paths import same_setting
@@ -19,19 +17,10 @@ _NEED_NO_REFERENCE = {
 
 
 def refuse_mistakes(config: RunningConfig) -> None:
-    """Stop at a setting that is misspelt, has no effect, or names a device that is not there."""
+    """Stop at a setting that is misspelt, or has no effect."""
     content, stored = config.content, list(config.stored_files())
     _refuse_unused_settings(content, stored)
     _refuse_idle_overrides(content, stored)
-    if isinstance(device := content.get("device"), str) and not device.startswith(("$", "@")):
-        refuse_absent_device(device)
-
-
-def refuse_absent_device(device: str | torch.device) -> None:
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"--device {device} cannot be used here: {error}") from error
 
 
 def refuse_idle_recipes(config: RunningConfig, chosen: str) -> None:

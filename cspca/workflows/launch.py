@@ -1,5 +1,6 @@
 """The first steps of every config: finding its bundle, and taking over from MONAI's runner."""
 
+import logging
 import os
 import sys
 import traceback
@@ -12,6 +13,7 @@ from monai.utils import instantiate
 from analysis.endings import causes, show_ending
 from analysis.errors import InputError
 from cspca.networks.allocator import reuse_freed_memory
+from cspca.networks.devices import check_device, unused_gpu
 from cspca.runner.config import RunningConfig
 from cspca.runner.label_request import restate_training_request
 from cspca.runner.overrides import refuse_mistakes
@@ -20,6 +22,8 @@ from cspca.runner.typed_paths import misread_paths, respelt_paths
 from cspca.workflows import ranks
 
 _COMMAND_LINE, _LABEL_TRAINING = "monai.bundle.__main__", "monailabel.interfaces.utils.app"
+
+logger = logging.getLogger(__name__)
 
 
 def bundle_root(default: str) -> str:
@@ -51,6 +55,17 @@ def start() -> None:
     config.override(respelt_paths(config.content))
     refuse_mistakes(config)
     fit_tracking(config)
+    if "device" in config.content:
+        _try_device(config)
+
+
+def _try_device(config: RunningConfig) -> None:
+    # Under torchrun, `ranks.join` does this once the process has chosen its GPU.
+    if not ranks.launched():
+        check_device(config.parser.get_parsed_content("device"))
+    is_named = isinstance(config.content["device"], str | torch.device)
+    if not is_named and (problem := unused_gpu()):
+        logger.warning("This runs on the CPU. %s", problem)
 
 
 def _refuse_rival_processes(config: RunningConfig) -> None:

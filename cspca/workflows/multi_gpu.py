@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import RandomSampler, Sampler, SequentialSampler
 
 from cspca.workflows import hard_cases, ranks
+from cspca.workflows.loading import loader
 from cspca.workflows.settings import flag
 
 logger = logging.getLogger(__name__)
@@ -36,15 +37,15 @@ class ShareOfEpoch(Sampler[int]):
 
 
 def training_loader(
-    dataset: Dataset, shuffle: bool = False, sampler: Any = None, **loader: Any
+    dataset: Dataset, shuffle: bool = False, sampler: Any = None, **settings: Any
 ) -> DataLoader:
     if sampler is None:
         sampler = RandomSampler(dataset) if shuffle else SequentialSampler(dataset)
-    return DataLoader(dataset, sampler=ShareOfEpoch(sampler), **loader)
+    return loader(dataset, sampler=ShareOfEpoch(sampler), **settings)
 
 
-def tune_loader(dataset: Dataset, **loader: Any) -> DataLoader:
-    return DataLoader(dataset, sampler=ranks.share(len(dataset)), **loader)
+def tune_loader(dataset: Dataset, **settings: Any) -> DataLoader:
+    return loader(dataset, sampler=ranks.share(len(dataset)), **settings)
 
 
 def parallel(network: nn.Module, find_unused_parameters: Any) -> nn.Module:

@@ -14,6 +14,7 @@ import torch
 from torch import distributed, nn
 
 from analysis.errors import InputError
+from cspca.networks.devices import check_device
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -54,6 +55,7 @@ def join(device: str | torch.device) -> None:
                 f"with CUDA_VISIBLE_DEVICES, and start at most {torch.cuda.device_count()} processes"
             )
         torch.cuda.set_device(local)
+    check_device(device)
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     _group.set(distributed.new_group(backend="gloo", timeout=_PATIENCE))
     if rank():

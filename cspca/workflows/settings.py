@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from monai.utils import set_determinism
 
 from analysis.errors import InputError
@@ -39,7 +40,9 @@ def modality_dropout(backbone: Backbone, prob: float) -> float:
 
 
 def seed_everything(seed: Any) -> None:
+    """Some CUDA gradients are not repeatable in any case, so cuDNN may pick its fastest kernels."""
     set_determinism(whole_number("seed", seed))
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
 
 
 def whole_number(name: str, value: Any, at_least: int = 0) -> int:
