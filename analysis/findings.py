@@ -6,6 +6,7 @@ import numpy as np
 from scipy import special
 from scipy.spatial.distance import pdist
 
+from analysis.grid import Grid
 from analysis.masks import Region, bounding_box
 from analysis.prepared import PreparedStudy
 from analysis.regions import midplane
@@ -28,7 +29,7 @@ def describe_finding(region: Region, log_odds: np.ndarray, study: PreparedStudy)
         "side": _side(indices[:, 2], midplane(study.gland)),
         "level": _level(indices[:, 0].mean(), bounding_box(study.gland)[0]),
         "share_in_gland": round(float(region.values(study.gland).mean()), 3),
-        "slice": _scan_slice(indices[indices[:, 0] == widest_slice(region)].mean(axis=0), study),
+        "slice": scan_slice(widest_point(region), study.grid, study.scan_grid),
     }
 
 
@@ -40,6 +41,20 @@ def gland_ml(study: PreparedStudy) -> float:
 def widest_slice(region: Region) -> int:
     """The slice of the prepared grid on which the region has the most voxels."""
     return region.box[0].start + int(region.mask.sum(axis=(1, 2)).argmax())
+
+
+def widest_point(region: Region) -> np.ndarray:
+    """The region's centroid on its widest slice."""
+    index = widest_slice(region)
+    in_plane = np.argwhere(region.mask[index - region.corner[0]]).mean(axis=0) + region.corner[1:]
+    return np.array([index, *in_plane])
+
+
+def scan_slice(point: np.ndarray, grid: Grid, scan_grid: Grid) -> int:
+    """The index of a point of `grid` along whichever axis of the stored T2W runs through the slices."""
+    here, above = scan_grid.to_indices(grid.to_lps([point, point + np.array([1, 0, 0])]))
+    axis = int(np.abs(above - here).argmax())
+    return int(np.clip(round(here[axis]), 0, scan_grid.shape[axis] - 1))
 
 
 def _longest_axial_diameter(region: Region, voxel_mm: tuple[float, ...]) -> float:
@@ -63,10 +78,3 @@ def _level(position: float, gland: slice) -> str:
     """By thirds of the gland's height. Slices run towards the head."""
     height = (position + 0.5 - gland.start) / (gland.stop - gland.start)
     return _LEVELS[int(np.clip(height * len(_LEVELS), 0, len(_LEVELS) - 1))]
-
-
-def _scan_slice(point: np.ndarray, study: PreparedStudy) -> int:
-    """Its index along whichever axis of the stored T2W runs through the slices."""
-    here, above = study.scan_grid.to_indices(study.grid.to_lps([point, point + np.array([1, 0, 0])]))
-    axis = int(np.abs(above - here).argmax())
-    return int(np.clip(round(here[axis]), 0, study.scan_grid.shape[axis] - 1))

@@ -6,11 +6,11 @@ from scipy import ndimage
 
 from analysis.findings import widest_slice
 from analysis.masks import Region, bounding_box
+from analysis.pictures import ADC_WINDOW
 from analysis.prepared import SEQUENCES, PreparedStudy
 from analysis.verdict import Verdict
 
 _MARGIN_MM = 8
-_ADC_WINDOW = (0, 2500)
 _PANEL = 320
 _MOST_FINDINGS = 4
 _OUTLINE = (255, 196, 0)
@@ -44,8 +44,8 @@ def view_through(study: PreparedStudy, region: Region) -> tuple[int, slice, slic
 
 
 def grey_levels(sequence: str, plane: np.ndarray) -> np.ndarray:
-    """uint8. The ADC has a fixed window, as its values mean the same on every scanner."""
-    low, high = _ADC_WINDOW if sequence == "adc" else np.percentile(plane, [0.5, 99.8])
+    """uint8, in the ADC's fixed window or the plane's own."""
+    low, high = ADC_WINDOW if sequence == "adc" else np.percentile(plane, [0.5, 99.8])
     return np.interp(plane, (low, high), (0, 255)).astype(np.uint8)
 
 

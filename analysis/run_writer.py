@@ -1,4 +1,4 @@
-"""Writing a run folder: maps and findings for each case, then `cases.csv` and `run.json`."""
+"""Writing a run folder: maps and findings for each case, then its tables, `run.json` and the viewer."""
 
 import logging
 import os
@@ -12,12 +12,28 @@ import pandas as pd
 
 from analysis.errors import InputError, UndefinedError
 from analysis.files import read_table, write_json, write_table, written_whole
+from analysis.findings_table import write_findings_table
 from analysis.folders import claim, keep_aside, release
 from analysis.prepared import PreparedStudy
-from analysis.run_folder import CASE_FILES, PREFIXES, RESULT_COLUMNS, RUN_FILES, case_folder, stratum_column
+from analysis.psa import psa_fields
+from analysis.run import Run
+from analysis.run_folder import (
+    CASE_FILES,
+    FINDINGS_TABLE,
+    FIRST_BYTES,
+    PREFIXES,
+    RESULT_COLUMNS,
+    RUN_FILES,
+    VIEWER_PAGE,
+    case_folder,
+    is_foreign,
+    stratum_column,
+)
 from analysis.run_header import RunHeader
 from analysis.sequences import sequence_marks
 from analysis.verdict import Explain, ImportedVerdict, Verdict
+from analysis.viewer.case_data import write_case_data
+from analysis.viewer.page import write_page
 
 DEMO_MARK = "cspca DEMO: phantom weights, not a clinical result"
 
@@ -53,6 +69,7 @@ class RunWriter:
         )
         self.rows: list[dict[str, Any]] = []
         self.failures: dict[str, str] = {}
+        self._described: dict[str, dict[str, Any]] = {}
         _refuse_foreign_files(folder)
         self._lock = claim(folder)
         _make_room(folder)
@@ -100,9 +117,23 @@ class RunWriter:
         table = pd.DataFrame(self.rows, columns=results + strata, dtype=object)
         write_table(self.folder / "cases.csv", table)
         replace(self.header, complete=True, strata=strata, shift=shift).write(self.folder)
+        self._write_overviews()
         if then is not None:
             then()
         release(self._lock)
+
+    def _write_overviews(self) -> None:
+        run = Run.load(self.folder)
+        writers = {FINDINGS_TABLE: write_findings_table} | ({VIEWER_PAGE: write_page} if self.viewer else {})
+        for name, write in writers.items():
+            if is_foreign(self.folder / name):
+                logger.warning(
+                    "%s is not cspca's, so it is left as it is. To get cspca's, rename it and run: "
+                    "python -m analysis viewer %s",
+                    *(self.folder / name, self.folder),
+                )
+            else:
+                write(run, self._described)
 
     def _claim_folder(self, case: CaseInfo, maps: dict[str, np.ndarray]) -> bool:
         """Write `logits.npz`, which marks the case's files as ours, unless someone else's are in the way."""
@@ -135,10 +166,13 @@ class RunWriter:
             self._write_map(case, study, f"{prefix}probability", verdict.probability)
             results |= {f"{prefix}score": verdict.score, f"{prefix}flagged": int(verdict.flagged)}
         self._write_map(case, study, "detection", own.detection)
-        write_json(
-            case_folder(self.folder, case.case_id) / "findings.json",
-            {"case_id": case.case_id, "demo_weights": self.header.demo_weights, **own.described()},
-        )
+        folder = case_folder(self.folder, case.case_id)
+        described = {"case_id": case.case_id, "demo_weights": self.header.demo_weights, **own.described()}
+        described |= psa_fields(case.case_id, case.strata.get("psa", ""), described["gland_ml"])
+        write_json(folder / "findings.json", described)
+        self._described[case.case_id] = described
+        if self.viewer:
+            write_case_data(folder, *verdicts.values())
         marks = {kind: " ".join(names) for kind, names in sequence_marks(study).items()}
         self._add_row(case, status="ok", **results, **marks, phantom=int(study.phantom), prepared=prepared)
         return True
@@ -168,6 +202,7 @@ def _make_room(folder: Path) -> None:
         return
     header, case_dirs = RunHeader.read(folder), _case_folders(folder)
     paths = [case_dir / name for case_dir in case_dirs for name in CASE_FILES]
+    paths += [folder / name for name in FIRST_BYTES if not is_foreign(folder / name)]
     paths = [path for path in (*paths, *(folder / name for name in RUN_FILES[:-1])) if path.exists()]
     if not (moved_to := header.moved_to):
         prepared_dir = "." if header.prepared_dir == "." else f"../../{header.prepared_dir}"

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def import_maps(
-    dataset: Path, maps: Path, out: Path, threshold: float = 0.5, name: str | None = None
+    dataset: Path, maps: Path, out: Path, threshold: float = 0.5, name: str | None = None, viewer: bool = True
 ) -> dict[str, str]:
     """Write the run, and return the reason for each case that failed."""
     if not 0 < threshold < 1:
@@ -41,9 +41,8 @@ def import_maps(
     paths = find_maps(maps, [case.case_id for case in cases])
     lowest = min(threshold, _LOWEST_THRESHOLD)
     model = name or maps.resolve().name
-    writer = RunWriter(
-        out, out, RunHeader(kind=IMPORTED, model=model, threshold=threshold, lowest_threshold=lowest)
-    )
+    header = RunHeader(kind=IMPORTED, model=model, threshold=threshold, lowest_threshold=lowest)
+    writer = RunWriter(out, out, header, viewer)
     catalogue = lru_cache(maxsize=4)(list_series)  # A study's sequences often share one archive.
     for case in tqdm(cases, desc="Importing", unit="study", disable=None):
         try:

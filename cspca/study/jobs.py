@@ -61,7 +61,11 @@ class Job:
     def key(self, weights_digest: str) -> str:
         """The same for the same config, settings, data and weights, wherever those are kept."""
         data = self.data.digest if self.kind == "evaluate" else self.data.training_digest
-        described = [self.stored_config, self.settings, data, weights_digest, self.initial_weights]
+        # A viewer changes no result, and can be added to a run later.
+        config, settings = (
+            {k: v for k, v in each.items() if k != "viewer"} for each in (self.stored_config, self.settings)
+        )
+        described = [config, settings, data, weights_digest, self.initial_weights]
         return text_digest(json.dumps(described, sort_keys=True))[:16]
 
 
@@ -177,6 +181,8 @@ class _Maker:
             raise InputError(f"{self.bundles / bundle / config}: no such file. `cspca init DIR` writes it")
         # A study repeats the paper's, unless its plan says otherwise.
         settings: dict[str, Any] = {"recipe": "paper"} if name.startswith("train") else {}
+        if "viewer" in json.loads(files[config]):  # Few of a study's hundreds of runs are ever looked at.
+            settings["viewer"] = False
         settings |= self.plan.networks.get(chosen.get("backbone", ""), {})
         for section in ("all", *sections):
             if overrides := self.plan.settings.get(section):

@@ -16,6 +16,8 @@ _LOGIT_BYTES_PER_VOXEL = 4 * 1.2
 _MAP_BYTES_PER_MM3 = 3.0
 """A compressed probability map on a scan with voxels of 0.5 x 0.5 x 3 mm."""
 _FEATURE_BYTES_PER_VOXEL = 92
+_PICTURE_BYTES = 0.4e6
+"""A study's slices for the viewer."""
 
 
 def listing(jobs: list[Job], finished: Collection[str]) -> str:
@@ -49,7 +51,8 @@ def disk_needed(jobs: list[Job], finished: Collection[str], feature_cache_gb: fl
         else:
             a_map = voxels * (_LOGIT_BYTES_PER_VOXEL + math.prod(recipe["spacing_mm"]) * _MAP_BYTES_PER_MM3)
             cases = studies / FOLDS if job.cohort == HELD_OUT else studies
-            needed["runs"] += cases * a_map * (2 if job.bundle == REFINEMENT else 1)
+            pictures = _PICTURE_BYTES if job.settings.get("viewer", True) else 0
+            needed["runs"] += cases * (a_map * (2 if job.bundle == REFINEMENT else 1) + pictures)
     return needed | {"features": min(sum(features.values()), feature_cache_gb * 1e9)}
 
 
