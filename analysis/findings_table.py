@@ -43,6 +43,7 @@ def write_findings_table(run: Run, described: Mapping[str, dict[str, Any]]) -> N
 def _flat(finding: dict[str, Any]) -> dict[str, Any]:
     return {
         **finding,
+        "volume_mm3": round(finding["volume_mm3"], 1),
         **dict(zip(("x_mm", "y_mm", "z_mm"), finding["centroid_lps_mm"], strict=True)),
         **{f"probability_{name}": value for name, value in (finding.get("class_probability") or {}).items()},
         **{f"measured_{name}": value for name, value in (finding.get("measured_contrast") or {}).items()},

@@ -83,7 +83,7 @@ def _grey_scale(name: str, values: np.ndarray, gland: np.ndarray) -> tuple[float
         return _ADC_WHITE, ADC_WINDOW
     near = values[bounding_box(gland)] if gland.any() else values
     # A small cancer is often the brightest thing on the HBV, and must not be lost in white.
-    top = float(np.percentile(near, 99.8) * (1.25 if name == "hbv" else 1)) or 1.0
+    top = float(np.percentile(near, 99.8) * (1.25 if name == "hbv" else 1.1)) or 1.0
     return max(1.25 * top, float(near.max()) if name == "hbv" else 0), (0, top)
 
 

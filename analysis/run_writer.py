@@ -126,9 +126,9 @@ class RunWriter:
         run = Run.load(self.folder)
         writers = {FINDINGS_TABLE: write_findings_table} | ({VIEWER_PAGE: write_page} if self.viewer else {})
         for name, write in writers.items():
-            if is_foreign(self.folder / name):
+            if (self.folder / name).exists():  # An earlier run's has been moved.
                 logger.warning(
-                    "%s is not cspca's, so it is left as it is. To get cspca's, rename it and run: "
+                    "%s was there already, and is left as it is. To get this run's, rename it and run: "
                     "python -m analysis viewer %s",
                     *(self.folder / name, self.folder),
                 )

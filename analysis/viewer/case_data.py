@@ -78,14 +78,16 @@ def _bare_findings(bare: Verdict, refined: Verdict, view: Grid) -> list[dict[str
 def _lesions(verdict: Verdict, view: Grid) -> list[dict[str, Any]]:
     """Those of the reference mask, as it was drawn on the scan."""
     scan_grid, mask = verdict.study.scan_grid, verdict.study.scan_lesion()
-    if mask is None or not mask.any():
-        return []
-    numbers = view.take(verdict.numbers, scan_grid, nearest=True)
-    return [
-        _placed(lesion, view, view)
-        | {"volume_mm3": lesion.size * view.voxel_mm3, "meets": _numbers_met(lesion, numbers)}
-        for lesion in lesions(view.take(mask, scan_grid, nearest=True))
-    ]
+    described = []
+    for lesion in () if mask is None else lesions(mask):
+        shown = Region.of(view.take(lesion.mask, scan_grid.cropped(lesion.box), nearest=True))
+        if shown.size:
+            facts = {
+                "volume_mm3": lesion.size * view.voxel_mm3,
+                "meets": _numbers_met(lesion, verdict.numbers),
+            }
+            described.append(facts | _placed(shown, view, view))
+    return described
 
 
 def _numbers_met(region: Region, numbers: np.ndarray) -> list[int]:

@@ -36,6 +36,7 @@ def write_page(run: Run, described: Mapping[str, dict[str, Any]]) -> None:
     page = Template((_ASSETS / "page.html.j2").read_text("utf-8"), autoescape=True).render(
         header=header,
         phantom=run.phantom,
+        refined="bare" in run.models,
         style=(_ASSETS / "style.css").read_text("utf-8"),
         scripts=scripts,
         content=content,

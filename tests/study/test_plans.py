@@ -108,6 +108,15 @@ def test_a_backbone_is_evaluated_alone_only_where_no_heads_run_carries_it(tmp_pa
     ]
 
 
+def test_runs_have_no_viewer_unless_asked_and_asking_redoes_no_job(tmp_path):
+    plain, asked = (
+        jobs_in(write_plan(tmp_path, settings=settings, **ONE))[-1]
+        for settings in ({}, {"evaluate": {"viewer": True}})
+    )
+    assert (plain.settings["viewer"], asked.settings["viewer"]) == (False, True)
+    assert plain.key("") == asked.key("")
+
+
 def test_narrower_settings_win_and_reach_only_their_jobs(tmp_path):
     settings = {"unet": {"epochs": 2}, "backbone": {"epochs": 1}, "all": {"precision": "float32"}}
     analyses = {"a": {"backbones": ["unet", "narrow"], "evidence": "mask_only"}}

@@ -13,10 +13,15 @@ export function element(tag, properties, ...children) {
 
 export const fixed = (value, digits) => (value == null ? "" : value.toFixed(digits));
 
-/** With as many digits as it takes to tell it from the threshold. */
+/** With as many digits as it takes to tell it from the threshold, and never rounded to certainty. */
 export function probability(value, threshold = run.threshold) {
-  const digits = [2, 3, 4, 5].find((count) => fixed(value, count) !== fixed(threshold, count));
-  return fixed(value, digits ?? 2);
+  const digits = [2, 3, 4, 5].find((count) => fixed(value, count) !== fixed(threshold, count)) ?? 2;
+  const [shown, unit] = [fixed(value, digits), 10 ** -digits];
+  return (
+    { [fixed(0, digits)]: `<${fixed(unit, digits)}`, [fixed(1, digits)]: `>${fixed(1 - unit, digits)}` }[
+      shown
+    ] ?? shown
+  );
 }
 
 const ZONES = { peripheral: "peripheral zone", transition: "transition zone", outside: "outside the gland" };

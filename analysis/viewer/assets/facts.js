@@ -54,10 +54,10 @@ function remark(region) {
 
 function table(data, onChoice) {
   const columns = {
-    Slice: (region) => data.slice_numbers[region.widest],
+    Slice: (region) => String(data.slice_numbers[region.widest]),
     Probability: (region) =>
       probability(region.probability, region.layer === "bare" ? run.bare_threshold : run.threshold),
-    "Diameter, mm": (region) => fixed(region.diameter_mm, 1),
+    "Diameter, mm": (region) => (region.diameter_mm === 0 ? "1 voxel" : fixed(region.diameter_mm, 1)),
     "Volume, mL": (region) => fixed(region.volume_mm3 / 1000, 2),
     "ADC, 10⁻⁶ mm²/s": (region) => fixed(region.adc_mean, 0),
     "In gland": (region) => region.share_in_gland != null && `${fixed(100 * region.share_in_gland, 0)}%`,
@@ -73,7 +73,9 @@ function table(data, onChoice) {
         region.side && `${position(region)} `,
         element("small", {}, remark(region)),
       ),
-      Object.values(columns).map((value) => element("td", { className: "number" }, value(region))),
+      Object.entries(columns).map(([title, value]) =>
+        element("td", { className: "number", title }, value(region) || null),
+      ),
     );
   const titles = Object.keys(columns).map((title) => element("th", { className: "number" }, title));
   const head = element(

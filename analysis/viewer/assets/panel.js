@@ -14,6 +14,12 @@ const MARGIN_MM = 14;
 
 export const regions = (data, layer) => [data[layer] ?? []].flat();
 
+/** Those that a case has, the topmost first. */
+export const layersOf = (data) =>
+  Object.keys(LAYERS)
+    .filter((layer) => regions(data, layer).length)
+    .reverse();
+
 /** Where to start: the gland and the `chosen` regions fill the panel, on the first one's widest slice. */
 export function firstView(data, ...chosen) {
   const shown = [...chosen, data.gland];

@@ -2,7 +2,7 @@
 
 import { byId, element } from "viewer/common.js";
 import { details, namedRegions } from "viewer/facts.js";
-import { clamp, firstView, LAYERS, makePanel, regions, SEQUENCES } from "viewer/panel.js";
+import { clamp, firstView, LAYERS, layersOf, makePanel, SEQUENCES } from "viewer/panel.js";
 
 const ZOOM_STEP = 1.25;
 const NARROWEST_MM = 15;
@@ -104,11 +104,10 @@ export function read(entry, loaded) {
     }
     return made;
   });
-  const layers = Object.keys(LAYERS).filter((layer) => regions(data, layer).length);
   const toggle = (name) =>
     element("button", { name, className: `key ${name}`, onclick: () => toggleLayer(name) }, LAYERS[name]);
   byId("panels").replaceChildren(...panels.map(({ panel }) => panel));
-  byId("layers").replaceChildren(...layers.reverse().map(toggle));
+  byId("layers").replaceChildren(...layersOf(data).map(toggle));
   byId("marks").replaceChildren(...namedRegions(data).flatMap(marks));
   byId("details").replaceChildren(...details(entry, data, goTo));
   byId("slice").max = data.slice_numbers.length - 1;
