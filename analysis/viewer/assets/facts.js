@@ -40,10 +40,10 @@ function evidence(finding) {
   const contrast = (name) => {
     const ratio = finding.measured_contrast[`${name}_ring`];
     const words = name === "hbv" ? "high b-value" : SEQUENCES[name];
-    return ratio != null && `${words} ${ratio < 0 ? "−" : "+"}${Math.abs(100 * ratio).toFixed(0)}%`;
+    return ratio != null && `${words}\u00a0${ratio < 0 ? "−" : "+"}${Math.abs(100 * ratio).toFixed(0)}%`;
   };
   const contrasts = Object.keys(SEQUENCES).map(contrast).filter(Boolean).join(", ");
-  return `Evidence of cancer ${fixed(finding.evidence, 2)}.${contrasts && ` Against its surroundings: ${contrasts}.`}`;
+  return `Evidence of cancer ${probability(finding.evidence, null)}.${contrasts && ` Against its surroundings: ${contrasts}.`}`;
 }
 
 function remark(region) {
