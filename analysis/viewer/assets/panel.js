@@ -51,7 +51,9 @@ function outlines(data, view, layer) {
     if (!d) return [];
     const path = shape("path", { d, class: layer });
     if (layer !== "findings") return [path];
-    const place = { x: region.box_mm[0], y: region.box_mm[1], "font-size": view.width / 30 };
+    const points = [...d.matchAll(/(-?[\d.]+) (-?[\d.]+)/g)].map((pair) => pair.slice(1).map(Number));
+    const [x, top] = points.reduce((highest, point) => (point[1] < highest[1] ? point : highest));
+    const place = { x, y: top - view.width / 100, "font-size": view.width / 30 };
     return [path, shape("text", place, index + 1)];
   });
 }
