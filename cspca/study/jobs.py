@@ -179,14 +179,15 @@ class _Maker:
         files, config = self.files(self.bundles / bundle), f"configs/{name}"
         if config not in files:
             raise InputError(f"{self.bundles / bundle / config}: no such file. `cspca init DIR` writes it")
-        # A study repeats the paper's, unless its plan says otherwise.
-        settings: dict[str, Any] = {"recipe": "paper"} if name.startswith("train") else {}
-        if "viewer" in json.loads(files[config]):  # Few of a study's hundreds of runs are ever looked at.
+        stored = json.loads(files[config])
+        # A study repeats the paper's unless its plan says otherwise. Without "robust", that is the default.
+        settings: dict[str, Any] = {"recipe": "paper"} if "robust" in stored.get("recipes", ()) else {}
+        if "viewer" in stored:  # Few of a study's hundreds of runs are ever looked at.
             settings["viewer"] = False
         settings |= self.plan.networks.get(chosen.get("backbone", ""), {})
         for section in ("all", *sections):
             if overrides := self.plan.settings.get(section):
-                settings |= _checked(overrides, json.loads(files[config]), f"{bundle}/{config}")
+                settings |= _checked(overrides, stored, f"{bundle}/{config}")
         return {"files": files, "config": config, "settings": settings | chosen}
 
 

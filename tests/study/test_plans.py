@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from itertools import product
@@ -106,6 +107,17 @@ def test_a_backbone_is_evaluated_alone_only_where_no_heads_run_carries_it(tmp_pa
         ("paper", "ideal", ["head", "bare"]),
         (None, "missing_adc", ["bare"]),
     ]
+
+
+def test_the_papers_recipe_is_set_only_where_it_is_not_the_default(tmp_path):
+    """A further setting would change the keys of a released study's finished jobs."""
+    plan = write_plan(tmp_path, analyses={"a": {"refinement": ["paper"], "evidence": ["mask_only"]}})
+    assert {job.settings["recipe"] for job in jobs_in(plan) if job.kind != "evaluate"} == {"paper"}
+    for path in shutil.copytree(BUNDLES, tmp_path / "bundles").glob("*/configs/train.json"):
+        config = json.loads(path.read_bytes())
+        del config["recipes"]["robust"]
+        path.write_text(json.dumps(config))
+    assert not any("recipe" in job.settings for job in plan_jobs(read_plan(str(plan)), tmp_path / "bundles"))
 
 
 def test_runs_have_no_viewer_unless_asked_and_asking_redoes_no_job(tmp_path):
