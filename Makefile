@@ -8,7 +8,7 @@ BUNDLE := $(BIN)/python -m monai.bundle run --config_file bundles
 with_torchvision = test -d $(1) || $(MAMBA) create --quiet --yes --prefix $(abspath $(1)) --channel conda-forge \
 	python=3.11 pip 'pytorch=2.13.*=cpu*' 'torchvision=0.28.*=cpu*'
 
-.PHONY: install configs demo quick test lint benchmark label label-env nnunet-env
+.PHONY: install configs demo quick test lint lint-pages benchmark label label-env nnunet-env
 
 install: .venv/installed
 
@@ -38,6 +38,11 @@ label: label-env
 configs: install
 	cd bundles/p2a_refine/configs && $(abspath $(BIN))/python -c "from monai.bundle import ConfigParser as P; \
 		P.export_config_file(P.load_config_files(['train.json', 'case_level.json']), 'train_case_level.json', indent=2)"
+
+# Biome is one program, which needs no Node.
+lint-pages:
+	test -d .venv-biome || $(MAMBA) create --quiet --yes --prefix $(abspath .venv-biome) --channel conda-forge biome=2.4.10
+	.venv-biome/bin/biome ci
 
 demo: install
 	$(BUNDLE)/p2a_refine/configs/train.json
