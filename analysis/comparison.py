@@ -1,6 +1,7 @@
-"""Two models on the same cases, each at the threshold that gives it the same sensitivity."""
+"""Two models on the same cases, over runs that may share patients (seeds) or not (folds)."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,19 +18,64 @@ from analysis.significance import discordant_patients, mcnemar
 MATCHED_SENSITIVITY = 0.94
 
 
+@dataclass(frozen=True, eq=False)
+class PairedRun:
+    """Two models on one run's cases. `scores` and the flags are shaped (2, cases), the baseline first."""
+
+    patients: np.ndarray
+    labels: np.ndarray
+    scores: np.ndarray
+    stored: np.ndarray
+    """The flags at the threshold stored with the weights."""
+    matched: np.ndarray
+    """The flags when each model has the most specific threshold that reaches the target sensitivity."""
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """A rate in each run, for the baseline and for the other model."""
+
+    before: np.ndarray
+    after: np.ndarray
+    estimate: Estimate | None = None
+    """The mean change, unless some run has too few patients of a class for an interval."""
+
+    @property
+    def by_run(self) -> np.ndarray:
+        return (self.after - self.before).round(12)
+
+    @property
+    def means(self) -> tuple[float, float]:
+        return float(self.before.mean()), float(self.after.mean())
+
+
 @dataclass(frozen=True)
 class Comparison:
-    """Pairs hold the first model's value and then the second's, averaged over seeds."""
+    """What changes from the baseline to the other model, at the stored and at the matched thresholds."""
 
-    sensitivity: tuple[float, float]
-    """What each model reached, which is at least the target."""
-    specificity: tuple[float, float]
-    gain: Estimate | None
-    """The second model's specificity less the first's; `None` when a class has too few patients."""
+    stored_sensitivity: Change
+    stored_specificity: Change
+    matched_sensitivity: Change
+    matched_specificity: Change
     cleared: int
-    """Patients whose negative studies the second model flags less often than the first."""
+    """Patients whose negative studies are flagged less often at matched sensitivity, over all runs."""
     newly_flagged: int
     mcnemar_p: float
+    unchanged: int
+    """Runs in which the two models give every case the same score."""
+
+    @property
+    def sensitivity(self) -> tuple[float, float]:
+        """What each model reached, which is at least the target."""
+        return self.matched_sensitivity.means
+
+    @property
+    def specificity(self) -> tuple[float, float]:
+        return self.matched_specificity.means
+
+    @property
+    def gain(self) -> Estimate | None:
+        return self.matched_specificity.estimate
 
 
 def pair_cases(tables: Mapping[str, pd.DataFrame]) -> list[pd.DataFrame]:
@@ -49,6 +95,15 @@ def pair_cases(tables: Mapping[str, pd.DataFrame]) -> list[pd.DataFrame]:
     return [table.loc[shared] for table in tables.values()]
 
 
+def pair_run(cases: pd.DataFrame, target: float, baseline: pd.DataFrame | None = None) -> PairedRun:
+    """Rows of `Run.cases` against the same rows of a `baseline`, or else against their own backbone."""
+    own, labels = ["score", "flagged"], cases["label"].to_numpy()
+    before = cases[["bare_score", "bare_flagged"]] if baseline is None else baseline[own]
+    scores, flagged = np.array([before, cases[own]], dtype=float).transpose(2, 0, 1)
+    cuts = [[matched_point(operating_curve(row, labels), target)["cut"]] for row in scores]
+    return PairedRun(np.array(cases["patient_id"].tolist()), labels, scores, flagged == 1, scores >= cuts)
+
+
 def compare_models(
     first: ArrayLike,
     second: ArrayLike,
@@ -62,34 +117,74 @@ def compare_models(
 
     Every resample picks its thresholds afresh, so the interval includes the luck of picking them.
     """
-    labels, patients = np.asarray(labels), np.asarray(patients)
-    models = [np.atleast_2d(np.asarray(scores, dtype=float)) for scores in (first, second)]
-    points = [[matched_point(operating_curve(row, labels), target) for row in each] for each in models]
-    cuts, caught, spared = (
-        [np.array([point[name] for point in each]) for each in points]
-        for name in ("cut", "sensitivity", "specificity")
-    )
-    flags = [(each >= cut[:, None]).mean(axis=0) for each, cut in zip(models, cuts, strict=True)]
+    seeds = [np.atleast_2d(np.asarray(scores, dtype=float)) for scores in (first, second)]
+    cases = pd.DataFrame({"patient_id": np.asarray(patients), "label": np.asarray(labels)})
+    cases = cases.assign(flagged=0, bare_flagged=0)
+    # Repeating the seeds until they pair off leaves each model's mean as it is.
+    before, after = (np.tile(rows, (math.lcm(*map(len, seeds)) // len(rows), 1)) for rows in seeds)
+    runs = [pair_run(cases.assign(bare_score=a, score=b), target) for a, b in zip(before, after, strict=True)]
+    return compare_runs(runs, target, resamples)
+
+
+def compare_runs(runs: Sequence[PairedRun], target: float, resamples: int = RESAMPLES) -> Comparison:
+    """Every run has the same weight in a mean, and a patient is drawn once for all of their runs."""
+
+    def change(decision: str, label: int, estimate: Estimate | None = None) -> Change:
+        rates = [(getattr(run, decision)[:, run.labels == label] == label).mean(axis=1) for run in runs]
+        before, after = np.transpose(rates)
+        return Change(before, after, estimate)
+
+    sensitivity, specificity, gain = _estimates(runs, target, resamples)
+    flags = np.hstack([run.matched[:, run.labels == 0] for run in runs])
     cleared, newly_flagged = discordant_patients(
-        flags[0][labels == 0], flags[1][labels == 0], patients[labels == 0]
+        flags[0], flags[1], np.concatenate([run.patients[run.labels == 0] for run in runs])
     )
     return Comparison(
-        sensitivity=(float(caught[0].mean()), float(caught[1].mean())),
-        specificity=(float(spared[0].mean()), float(spared[1].mean())),
-        gain=_gain(models, labels, patients, target, resamples),
+        stored_sensitivity=change("stored", 1, sensitivity),
+        stored_specificity=change("stored", 0, specificity),
+        matched_sensitivity=change("matched", 1),
+        matched_specificity=change("matched", 0, gain),
         cleared=cleared,
         newly_flagged=newly_flagged,
         mcnemar_p=mcnemar(cleared, newly_flagged),
+        unchanged=sum(np.array_equal(*run.scores) for run in runs),
     )
 
 
-def _gain(
-    models: list[np.ndarray], labels: np.ndarray, patients: np.ndarray, target: float, resamples: int
-) -> Estimate | None:
-    if min(len(set(patients[labels == label])) for label in (0, 1)) < FEWEST_PATIENTS:
-        return None
-    before, after = (matched_specificity(each, labels, target) for each in models)
-    return bootstrap(lambda weights: after(weights) - before(weights), patients, resamples=resamples)[0]
+def _estimates(runs: Sequence[PairedRun], target: float, resamples: int) -> Sequence[Estimate | None]:
+    if min(len(set(run.patients[run.labels == label])) for run in runs for label in (0, 1)) < FEWEST_PATIENTS:
+        return [None] * 3
+    patients = np.unique(np.concatenate([run.patients for run in runs]))
+    alike: dict[tuple[bytes, bytes], list[PairedRun]] = {}
+    for run in runs:
+        alike.setdefault((run.patients.tobytes(), run.labels.tobytes()), []).append(run)
+    folds = [
+        (np.searchsorted(patients, seeds[0].patients), len(seeds) / len(runs), _changes(seeds, target))
+        for seeds in alike.values()
+    ]
+    return bootstrap(
+        lambda weights: np.sum([share * changes(weights[rows]) for rows, share, changes in folds], axis=0),
+        patients,
+        resamples=resamples,
+    )
+
+
+def _changes(seeds: list[PairedRun], target: float) -> Statistic:
+    """The changes in sensitivity, specificity and matched specificity, for runs on the same cases."""
+    labels = seeds[0].labels
+    before, after = (
+        matched_specificity(np.array([run.scores[model] for run in seeds]), labels, target)
+        for model in (0, 1)
+    )
+    flags = np.mean([run.stored for run in seeds], axis=0)
+    classes = np.array([labels == 1, labels == 0], dtype=float)
+    terms = np.vstack([classes * (flags[1] - flags[0]) * [[1], [-1]], classes])
+
+    def changes(weights: np.ndarray) -> np.ndarray:
+        sums = terms @ weights
+        return np.vstack([sums[:2] / sums[2:], after(weights) - before(weights)])
+
+    return changes
 
 
 def matched_specificity(seeds: np.ndarray, labels: np.ndarray, target: float) -> Statistic:

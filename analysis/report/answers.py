@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import pandas as pd
 
 from analysis.bootstrap import Estimate
+from analysis.comparison import Comparison
 from analysis.errors import TooFewPatientsError, UndefinedError
 from analysis.prepared import SEQUENCES
 from analysis.region_table import FALSE_POSITIVE_KINDS
@@ -52,27 +52,25 @@ def _detection(series: Series) -> Answer:
 
 
 def _head(series: Series) -> Answer:
-    question = "Did the head help, beyond moving the threshold?"
-    result = series.head_effect
+    patients = series.cases.groupby("label")["patient_id"].nunique().reindex([0, 1], fill_value=0)
+    basis = f"This rests on {counted(patients[1], 'patient')} with cancer and {patients[0]} without."
+    return judge_head("Did the head help, beyond moving the threshold?", series.head_effect, basis)
+
+
+def judge_head(question: str, result: Comparison | UndefinedError, basis: str) -> Answer:
+    """The verdict on a gain in specificity at matched sensitivity. `basis` says what it rests on."""
     if isinstance(result, UndefinedError):
         return Answer(question, "Cannot tell", f"The two cannot be compared, because {result}.")
-    if np.array_equal(series.column("score"), series.column("score", "bare")):
+    if result.unchanged == len(result.matched_specificity.by_run):
         return Answer(
             question, "No, it changed nothing", "Every case has exactly the backbone's score.", "plain"
         )
-    gain, patients = result.gain, series.cases.groupby("label")["patient_id"].nunique()
-    reached = " and ".join(f"{each:.0%}" for each in result.sensitivity)
+    reached = " and ".join(f"{rate:.0%}" for rate in result.sensitivity)
+    gain, specificity = result.gain, result.specificity
     detail = (
-        f"With each set to find at least {series.options.sensitivity:.0%} of the cancers (they reach "
-        f"{reached}), the backbone clears {result.specificity[0]:.0%} of the cases without cancer and the "
-        f"refined model {result.specificity[1]:.0%}. This rests on {counted(patients[1], 'patient')} with "
-        f"cancer and {patients[0]} without."
+        f"At matched sensitivity (they reach {reached}), the backbone clears {specificity[0]:.0%} of the "
+        f"cases without cancer and the refined model {specificity[1]:.0%}. {basis}"
     )
-    return judge_gain(question, detail, gain, result.specificity)
-
-
-def judge_gain(question: str, detail: str, gain: Estimate | None, specificity: tuple[float, float]) -> Answer:
-    """The verdict on a gain in specificity at matched sensitivity."""
     if gain is None:
         return Answer(question, "Too few patients to tell", detail)
     detail += f" The change is {100 * gain.value:+z.1f} points,"

@@ -8,15 +8,16 @@ import numpy as np
 import pandas as pd
 
 from analysis import suppression
-from analysis.bootstrap import FEWEST_PATIENTS, Estimate, bootstrap_mean
+from analysis.bootstrap import FEWEST_PATIENTS, Estimate
 from analysis.calibration import Scaling, brier_score, fit_platt, fit_temperature
-from analysis.comparison import Comparison, compare_models, pair_cases
+from analysis.comparison import Change, Comparison, compare_models, pair_cases
 from analysis.errors import UndefinedError, attempt
-from analysis.metrics import matched_point, of_class, operating_curve
+from analysis.metrics import matched_point, operating_curve
 from analysis.report.series import MeasuredRun, Series, same_cohort
-from analysis.report.table import P, Table, over_seeds, show
+from analysis.report.table import P, Table, over_seeds
 from analysis.significance import seed_wilcoxon
 
+_TOO_FEW = UndefinedError(f"a class has fewer than {FEWEST_PATIENTS} patients")
 _MATCHED = (
     "Each model gets the most specific threshold that finds at least {:.0%} of the cancers. Intervals come "
     "from 10,000 resamples of patients, each with its own thresholds. McNemar's test counts patients' "
@@ -24,21 +25,32 @@ _MATCHED = (
 )
 
 
-def _comparison_cells(result: Comparison | UndefinedError) -> dict[str, Any]:
+def gain_cell(change: Change) -> Estimate | float:
+    """The mean change, with its interval where it has one."""
+    return change.estimate or float(change.by_run.mean())
+
+
+def significance_cells(result: Comparison | UndefinedError) -> dict[str, Any]:
+    """The gain at matched sensitivity, and the tests of it."""
     if isinstance(result, UndefinedError):
         return {"Gain in specificity": result}
-    too_few = UndefinedError(f"a class has fewer than {FEWEST_PATIENTS} patients, too few for an interval")
+    gains = result.matched_specificity.by_run
     return {
-        "Sensitivity before": result.sensitivity[0],
-        "Sensitivity after": result.sensitivity[1],
-        "Specificity before": result.specificity[0],
-        "Specificity after": result.specificity[1],
-        "Gain in specificity": result.gain or too_few,
-        "Bootstrap p": P(result.gain.p) if result.gain else too_few,
+        "Gain in specificity": gain_cell(result.matched_specificity),
+        "Bootstrap p": P(result.gain.p) if result.gain else _TOO_FEW,
         "Patients cleared": result.cleared,
         "Newly flagged": result.newly_flagged,
         "McNemar p": P(result.mcnemar_p),
+        "Wilcoxon p": P(seed_wilcoxon(gains)) if len(gains) > 1 else None,
     }
+
+
+def _comparison_cells(result: Comparison | UndefinedError) -> dict[str, Any]:
+    cells = {}
+    if isinstance(result, Comparison):
+        for name, rates in (("Sensitivity", result.sensitivity), ("Specificity", result.specificity)):
+            cells[f"{name} before"], cells[f"{name} after"] = rates
+    return cells | {name: cell for name, cell in significance_cells(result).items() if cell is not None}
 
 
 def matched(series: Series) -> Table:
@@ -48,29 +60,18 @@ def matched(series: Series) -> Table:
         seeds = series.head_effect_by_seed
         results = dict(zip([each.name for each in series.runs], seeds, strict=True))
         results["All seeds"] = series.head_effect
-        if gains := [
-            each.specificity[1] - each.specificity[0] for each in seeds if isinstance(each, Comparison)
-        ]:
-            caption += (
-                f" Over seeds the gain is {show(over_seeds(gains))}; "
-                f"one-sided Wilcoxon p {show(P(seed_wilcoxon(gains)))}."
-            )
     rows = [{"Run": name} | _comparison_cells(result) for name, result in results.items()]
     return Table("matched-sensitivity", "The head at matched sensitivity", caption, rows)
 
 
 def at_threshold(series: Series) -> Table:
-    more_flags = (series.column("flagged") - series.column("flagged", "bare")).mean(axis=0)
-    labels, patients = series.cases["label"], series.cases["patient_id"]
-
-    def change(label: int) -> Estimate:
-        return bootstrap_mean(
-            of_class(more_flags if label else -more_flags, labels, label), patients[labels == label]
-        )
-
+    result = series.head_effect
+    changes: Any = [result] * 2
+    if isinstance(result, Comparison):
+        changes = map(gain_cell, (result.stored_sensitivity, result.stored_specificity))
     rows = [
-        {"Metric": name, "Change": attempt(change, label)}
-        for name, label in (("Sensitivity", 1), ("Specificity", 0))
+        {"Metric": name, "Change": cell}
+        for name, cell in zip(("Sensitivity", "Specificity"), changes, strict=True)
     ]
     caption = (
         "Refined less backbone, with 95% intervals. Raising the threshold alone also trades one for the "

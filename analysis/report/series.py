@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.bootstrap import Estimate
-from analysis.comparison import MATCHED_SENSITIVITY, Comparison, compare_models, pair_cases
+from analysis.comparison import MATCHED_SENSITIVITY, Comparison, compare_runs, pair_cases, pair_run
 from analysis.errors import InputError, UndefinedError, attempt
 from analysis.evidence_metrics import evidence_metrics
 from analysis.region_table import FALSE_POSITIVE_KINDS, region_thresholds, run_regions
@@ -152,17 +152,17 @@ class Series:
         shifts = filter(None, (each.run.header.shift for each in self.runs))
         return {shift["summary"]: bool(shift["moved"]) for shift in shifts}
 
-    def compare(self, first: np.ndarray, second: np.ndarray) -> Comparison | UndefinedError:
-        labels, patients = self.cases["label"], self.cases["patient_id"]
-        return attempt(compare_models, first, second, labels, patients, self.options.sensitivity)
+    def _head_effect(self, tables: list[pd.DataFrame]) -> Comparison | UndefinedError:
+        target = self.options.sensitivity
+        return attempt(lambda: compare_runs([pair_run(cases, target) for cases in tables], target))
 
     @cached_property
     def head_effect(self) -> Comparison | UndefinedError:
-        return self.compare(self.column("score", "bare"), self.column("score"))
+        return self._head_effect(self.paired)
 
     @cached_property
     def head_effect_by_seed(self) -> list[Comparison | UndefinedError]:
-        return list(map(self.compare, self.column("score", "bare"), self.column("score")))
+        return [self._head_effect([cases]) for cases in self.paired]
 
     @cached_property
     def resemblance(self) -> dict[str, dict[str, Estimate] | UndefinedError]:

@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from analysis.comparison import compare_models
+from analysis.comparison import compare_models, compare_runs, pair_run
 from analysis.files import write_table
-from analysis.paired_runs import compare_runs, pair_run
 from analysis.report.study import refinement
 from analysis.report.study.observations import Job, Study
 from tests.analysis.builders import write_run
@@ -22,24 +21,24 @@ def random_runs(seeds, fold=0, count=40):
         {"patient_id": [f"{fold}-{n // 2}" for n in range(count)], "label": np.arange(count) // 2 % 2}
     )
     scores = rng.normal(size=(seeds, 2, count)) + np.outer([1, 2], cases["label"]) - 0.5
-    return [pair_run(cases, each, each > 0, 0.8) for each in scores]
+    return [
+        pair_run(cases.assign(bare_score=a, bare_flagged=a > 0, score=b, flagged=b > 0), 0.8)
+        for a, b in scores
+    ]
 
 
-def test_seeds_of_one_fold_give_the_comparison_of_two_models():
+def test_models_with_unequal_numbers_of_seeds_are_each_averaged_over_their_own():
     runs = random_runs(3)
-    effect = compare_runs(runs, 0.8)
     first, second = np.transpose([run.scores for run in runs], (1, 0, 2))
-    expected = compare_models(first, second, runs[0].labels, runs[0].patients, 0.8)
-    gain, reached = effect.matched_specificity.estimate, effect.sensitivity_reached
-    assert (reached.before.mean(), reached.after.mean()) == pytest.approx(expected.sensitivity)
-    assert gain.value == pytest.approx(expected.gain.value)
-    assert (gain.low, gain.high) == pytest.approx((expected.gain.low, expected.gain.high), abs=0.02)
-    assert (effect.cleared, effect.newly_flagged) == (expected.cleared, expected.newly_flagged)
+    result = compare_models(first[:2], second, runs[0].labels, runs[0].patients, 0.8)
+    by_run = compare_runs(runs, 0.8).matched_specificity
+    assert result.specificity == pytest.approx((by_run.before[:2].mean(), by_run.after.mean()))
+    assert result.gain.value == pytest.approx(result.specificity[1] - result.specificity[0])
 
 
 def test_a_patient_under_several_seeds_is_drawn_once():
     once, five_times = (compare_runs(random_runs(1) * copies, 0.8) for copies in (1, 5))
-    for name in ("sensitivity", "specificity", "matched_specificity"):
+    for name in ("stored_sensitivity", "stored_specificity", "matched_specificity"):
         assert vars(getattr(five_times, name).estimate) == pytest.approx(vars(getattr(once, name).estimate))
     assert five_times.mcnemar_p == once.mcnemar_p
 
@@ -62,7 +61,7 @@ def test_unequal_folds_agree_with_a_plain_bootstrap():
         [changes(rng.choice(patients, len(patients))) for _ in range(1000)], [2.5, 97.5], axis=0
     )
     for change, value, low, high in zip(
-        (effect.specificity, effect.matched_specificity), changes(patients), lows, highs, strict=True
+        (effect.stored_specificity, effect.matched_specificity), changes(patients), lows, highs, strict=True
     ):
         assert change.estimate.value == pytest.approx(value) == change.by_run.mean()
         assert (change.estimate.low, change.estimate.high) == pytest.approx((low, high), abs=0.03)

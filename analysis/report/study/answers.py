@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from analysis.errors import UndefinedError
-from analysis.report.answers import Answer, counted, false_positives, judge_gain
+from analysis.report.answers import Answer, counted, false_positives, judge_head
 from analysis.report.study import evidence, refinement
 from analysis.report.study.observations import Job, Study, distinct, groups_by, over_runs
 from analysis.report.study.primary import CloseUp
@@ -46,21 +46,16 @@ def _heads(study: Study, effects: Effects) -> list[Answer]:
 
 def _head(question: str, effects: Effects, heads: list[Job]) -> Answer:
     outcome = effects.over_backbone(heads)
-    if isinstance(effect := outcome.effect, UndefinedError):
-        return Answer(question, "Cannot tell", f"There is nothing to compare, because {effect}.")
-    matched, reached, stored = effect.matched_specificity, effect.sensitivity_reached, effect.specificity
-    detail = (
-        f"At the stored threshold, specificity goes from {stored.before.mean():.0%} to "
-        f"{stored.after.mean():.0%} and sensitivity from {effect.sensitivity.before.mean():.0%} to "
-        f"{effect.sensitivity.after.mean():.0%}. At matched sensitivity ({reached.before.mean():.0%} and "
-        f"{reached.after.mean():.0%} reached) specificity goes from {matched.before.mean():.0%} to "
-        f"{matched.after.mean():.0%}, a gain in {_runs(outcome.count(matched.by_run > 0))}."
-    )
-    if effect.unchanged:
-        detail += f" In {counted(effect.unchanged, 'run')} every case has exactly the backbone's score."
-    if effect.unchanged == len(matched.by_run):
-        return Answer(question, "No, it changed nothing", detail, "plain")
-    return judge_gain(question, detail, matched.estimate, (matched.before.mean(), matched.after.mean()))
+    basis = ""
+    if not isinstance(effect := outcome.effect, UndefinedError):
+        stored = *effect.stored_specificity.means, *effect.stored_sensitivity.means
+        basis = (
+            f"It gains in {_runs(outcome.count(effect.matched_specificity.by_run > 0))}. At the stored "
+            "threshold, specificity goes from {:.0%} to {:.0%} and sensitivity from {:.0%} to {:.0%}."
+        ).format(*stored)
+        if effect.unchanged:
+            basis += f" In {counted(effect.unchanged, 'run')} every case has exactly the backbone's score."
+    return judge_head(question, effect, basis)
 
 
 def _runs(count: Tally) -> str:

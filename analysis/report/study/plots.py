@@ -48,7 +48,9 @@ def gains(effects: Effects, heads: Sequence[Job], synthetic: bool) -> list[Figur
             if isinstance(effect := effects.over_backbone(group).effect, UndefinedError):
                 continue
             height, colour = row - 0.4 + 0.8 * (recipes.index(recipe) + 0.5) / len(recipes), colours[recipe]
-            for axes, change in zip(panels, (effect.specificity, effect.matched_specificity), strict=True):
+            for axes, change in zip(
+                panels, (effect.stored_specificity, effect.matched_specificity), strict=True
+            ):
                 points = change.by_run
                 axes.plot(points, np.full(len(points), height), "o", color=colour, ms=4, mew=0, alpha=0.35)
                 axes.plot(points.mean(), height, "D", color=colour, ms=6, mec="white", mew=0.6, zorder=3)

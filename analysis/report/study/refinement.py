@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from analysis.bootstrap import FEWEST_PATIENTS
-from analysis.comparison import pair_cases
+from analysis.comparison import Change, Comparison, PairedRun, compare_runs, pair_cases, pair_run
 from analysis.errors import UndefinedError, attempt
-from analysis.paired_runs import Change, Effect, PairedRun, compare_runs, pair_run
+from analysis.report.comparison_tables import gain_cell, significance_cells
 from analysis.report.detection_tables import stored_metric
 from analysis.report.study.observations import (
     NO_RESULT,
@@ -29,9 +29,8 @@ from analysis.report.study.observations import (
     runs_cell,
     varying,
 )
-from analysis.report.table import P, Table, Tally, show
+from analysis.report.table import Table, Tally, show
 from analysis.run import Run
-from analysis.significance import seed_wilcoxon
 from analysis.summary import METRIC_NAMES
 
 _RUNS_IN_MEMORY = 64
@@ -45,7 +44,7 @@ _INTERVALS = (
 class Outcome:
     """An effect, and how many of the planned runs are not in it."""
 
-    effect: Effect | UndefinedError
+    effect: Comparison | UndefinedError
     planned: int
     undefined: int
     missing: int
@@ -75,13 +74,11 @@ class Effects:
 
     def _pair(self, baseline: Job | None, head: Job) -> PairedRun:
         cases = self._cases(head)
-        before = cases[["bare_score", "bare_flagged"]]
-        if baseline:
-            shared = cases.index.intersection(self._cases(baseline).index)
-            other, cases = pair_cases({each.name: self._cases(each).loc[shared] for each in (baseline, head)})
-            before = other[["score", "flagged"]]
-        scores, flagged = np.array([before, cases[["score", "flagged"]]]).transpose(2, 0, 1)
-        return pair_run(cases, scores, flagged, self.target)
+        if baseline is None:
+            return pair_run(cases, self.target)
+        shared = cases.index.intersection(self._cases(baseline).index)
+        before, cases = pair_cases({job.name: self._cases(job).loc[shared] for job in (baseline, head)})
+        return pair_run(cases, self.target, before)
 
     def _compare(self, pairs: tuple[tuple[Job | None, Job], ...]) -> Outcome:
         done = [pair for pair in pairs if all(job.digest for job in pair if job)]
@@ -95,61 +92,40 @@ def heads_of(observations: Sequence[Job]) -> list[Job]:
     return [each for each in observations if each.bundle == REFINEMENT]
 
 
-def _mean_change(change: Change) -> Any:
-    return change.estimate or float(change.by_run.mean())
-
-
-def _specificities(change: Change) -> dict[str, Any]:
+def _gain_cells(outcome: Outcome, change: Change) -> dict[str, Any]:
     return {
         "Specificity before": over_runs(list(change.before)),
         "Specificity after": over_runs(list(change.after)),
-        "Gain in specificity": _mean_change(change),
+        "Gain in specificity": gain_cell(change),
+        "Positive in": outcome.count(change.by_run > 0),
+        "Negative in": int((change.by_run < 0).sum()),
     }
 
 
 def stored_cells(outcome: Outcome) -> dict[str, Any]:
+    """What the heads change at the thresholds stored with the weights."""
     if isinstance(effect := outcome.effect, UndefinedError):
         return {"Specificity before": effect, "Positive in": outcome.count(np.zeros(0))}
-    before, gains = effect.specificity.before.mean(), effect.specificity.by_run
-    return _specificities(effect.specificity) | {
-        "Relative gain": float(gains.mean() / before) if before else UndefinedError("specificity was zero"),
-        "Positive in": outcome.count(gains > 0),
-        "Negative in": int((gains < 0).sum()),
-        "Sensitivity before": float(effect.sensitivity.before.mean()),
-        "Change in sensitivity": _mean_change(effect.sensitivity),
+    cells = list(_gain_cells(outcome, change := effect.stored_specificity).items())
+    before, gain = change.before.mean(), change.by_run.mean()
+    cells.insert(
+        3, ("Relative gain", float(gain / before) if before else UndefinedError("specificity was zero"))
+    )
+    return dict(cells) | {
+        "Sensitivity before": effect.stored_sensitivity.means[0],
+        "Change in sensitivity": gain_cell(effect.stored_sensitivity),
     }
 
 
 def _matched_cells(outcome: Outcome) -> dict[str, Any]:
     if isinstance(effect := outcome.effect, UndefinedError):
-        return {"Specificity before": effect, "Positive in": outcome.count(np.zeros(0))}
-    gains = effect.matched_specificity.by_run
-    return _specificities(effect.matched_specificity) | {
-        "Positive in": outcome.count(gains > 0),
-        "Negative in": int((gains < 0).sum()),
-        "Sensitivity before": float(effect.sensitivity_reached.before.mean()),
-        "Sensitivity after": float(effect.sensitivity_reached.after.mean()),
-    }
-
-
-def _test_cells(outcome: Outcome) -> dict[str, Any]:
-    if isinstance(effect := outcome.effect, UndefinedError):
-        return {"Gain in specificity": effect}
-    gain = effect.matched_specificity
-    too_few = UndefinedError(f"a class has fewer than {FEWEST_PATIENTS} patients")
-    wilcoxon = attempt(seed_wilcoxon, gain.by_run) if len(gain.by_run) > 1 else None
-    return {
-        "Gain in specificity": _mean_change(gain),
-        "Bootstrap p": P(gain.estimate.p) if gain.estimate else too_few,
-        "Patients cleared": effect.cleared,
-        "Newly flagged": effect.newly_flagged,
-        "McNemar p": P(effect.mcnemar_p),
-        "Wilcoxon p": P(wilcoxon) if isinstance(wilcoxon, float) else wilcoxon,
-    }
+        return stored_cells(outcome)
+    reached = zip(("Sensitivity before", "Sensitivity after"), effect.sensitivity, strict=True)
+    return _gain_cells(outcome, effect.matched_specificity) | dict(reached)
 
 
 def _table(name: str, title: str, caption: str, rows: list[dict[str, Any]], **layout: Any) -> Table:
-    """The fullest row sets the order of the columns, as an undefined one has only some of them."""
+    """The longest row sets the order of the columns, as an undefined one has only some of them."""
     columns = max(rows, key=len, default={})
     return Table(name, title, caption, [dict.fromkeys(columns) | row for row in rows], **layout)
 
@@ -178,7 +154,7 @@ def tables(effects: Effects, heads: Sequence[Job]) -> list[Table]:
     views = {
         "stored": ("At the stored threshold", f"{stored} {_INTERVALS}", stored_cells),
         "matched": ("At matched sensitivity", f"{matched} {_INTERVALS}", _matched_cells),
-        "tests": ("Tests at matched sensitivity", tests, _test_cells),
+        "tests": ("Tests at matched sensitivity", tests, lambda outcome: significance_cells(outcome.effect)),
     }
     shown = [
         _table(name, title, caption, _rows(effects, heads, cells, Setting="setting"), grouped=1, folded=more)
