@@ -33,17 +33,19 @@ def _regions(run: Path, threshold: float | None = None) -> str:
 
 
 def _report(runs: list[Path], out: Path, **options: Any) -> str:
+    from analysis.experiment_record import FILE_NAME
     from analysis.report import Options, write_report
     from analysis.report.study import write_study_report
-    from analysis.report.study.observations import STUDY_FILE
 
-    if not (studies := [folder for folder in runs if (folder / STUDY_FILE).is_file()]):
+    if not (experiments := [folder for folder in runs if (folder / FILE_NAME).is_file()]):
         return str(write_report(runs, out, Options(**options)))
     if len(runs) > 1:
-        raise InputError(f"{studies[0]} is a study, which gets a report of its own; name it alone")
+        raise InputError(f"{experiments[0]} is a study, which gets a report of its own; name it alone")
     if unused := [f"--{name}" for name in options if name not in ("sensitivity", "prevalence", "by")]:
-        raise InputError(f"{studies[0]} is a study, and only a report on runs takes {' or '.join(unused)}")
-    return str(write_study_report(studies[0], out, Options(**options)))
+        raise InputError(
+            f"{experiments[0]} is a study, and only a report on runs takes {' or '.join(unused)}"
+        )
+    return str(write_study_report(experiments[0], out, Options(**options)))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -37,10 +37,6 @@ def false_positives(values: np.ndarray, lesion: np.ndarray, threshold: float, mi
     return [region for region in detections(values, threshold, min_size) if not region.values(lesion).any()]
 
 
-def has_false_positive(values: np.ndarray, lesion_mask: np.ndarray, threshold: float, min_size: int) -> bool:
-    return bool(false_positives(values, lesion_mask, threshold, min_size))
-
-
 def anchored(values: np.ndarray, near: np.ndarray) -> np.ndarray:
     """The highest map whose regions, at every threshold, are those of `values` that reach into `near`.
 

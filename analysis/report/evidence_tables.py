@@ -33,7 +33,7 @@ def metric(series: Series, name: str) -> OverSeeds | UndefinedError:
 
 
 def variants(shown: list[Series]) -> Table:
-    """The paper's Table 3."""
+    """Each variant's error, as in the paper's Table 3."""
     rows = []
     for series in shown:
         mae = metric(series, "mae")

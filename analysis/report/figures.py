@@ -247,7 +247,7 @@ def evidence(series: Series, rows: pd.DataFrame) -> Figure:
 
 
 def variants(shown: list[Series]) -> Figure:
-    """The paper's Figure 3."""
+    """Each evidence variant's error and R², as in the paper's Figure 3."""
     canvas, (errors, fits) = new_panels(2, 2.2 + 0.35 * len(shown), sharey=True, width_ratios=(2, 3))
     _errors_by_seed(errors, shown)
     _r_squared_map(fits, shown)

@@ -1,4 +1,4 @@
-"""A study's cohorts, and the hashes by which a change in them is noticed."""
+"""An experiment's cohorts, and the hashes by which a change in them is noticed."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

@@ -13,7 +13,7 @@ from monai.bundle import ConfigWorkflow
 
 from analysis.errors import InputError
 from analysis.files import read_table, write_json, write_text
-from analysis.report.study import digest_run
+from analysis.measurements import read_measurements
 from cspca.data.cohort import prepare_cohort
 from cspca.data.dataset import load_dataset
 from cspca.data.gaps import Gaps
@@ -79,7 +79,7 @@ def _evaluate(configs: list[str], output: Path) -> Result:
         shutil.rmtree(output)
     _run_config(configs, output / "run.json", output / "cases.csv")
     failed = _failed_studies(output / "cases.csv")
-    digest_run(output)
+    read_measurements(output)
     return Result([output / "run.json", output / "cases.csv"], failed)
 
 

@@ -1,4 +1,4 @@
-"""Where a study keeps its jobs, and how a finished one is recognised."""
+"""Where an experiment keeps its jobs, and how a finished one is recognised."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ class Outcome:
     """"done", "failed" or "blocked"."""
     reason: str = ""
     folder: str | None = None
-    """Relative to the study's folder."""
+    """Relative to the experiment's folder."""
     seconds: float = 0
     finished: str = ""
     failed_studies: list[str] = field(default_factory=list)

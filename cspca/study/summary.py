@@ -1,44 +1,35 @@
-"""`study.json`, and the report that is made from it."""
+"""What an experiment leaves at its end: its record, and the report that is made from it."""
 
-import json
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from analysis.errors import InputError
-from analysis.files import write_json, write_text
+from analysis.experiment_record import FILE_NAME, ExperimentRecord, JobRecord
+from analysis.files import write_text
 from cspca.data.digests import content_digest
 from cspca.study.jobs import Job
 from cspca.study.plan import Plan
 from cspca.study.store import LOG, RUN, Outcome
 
-FORMAT_VERSION = 1
-_SUMMARY = "study.json"
-_DESCRIBED = ("name", "kind", "bundle", "head", "backbone", "fold", "seed", "scenario", "cohort", "analyses")
-
 
 def refuse_foreign_files(out: Path) -> None:
     """A plan is easily saved as study.json, and another command's report as `report`."""
-    summary = out / _SUMMARY
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        stored = json.loads(summary.read_bytes())
-        if stored["format_version"] <= FORMAT_VERSION and "jobs" in stored:
-            return
-    for path in filter(Path.exists, (summary, out / "report")):
+    with suppress(InputError):
+        ExperimentRecord.read(out)
+        return
+    for path in filter(Path.exists, (out / FILE_NAME, out / "report")):
         raise InputError(f"{path} is not from this command, and would be overwritten; choose another --out")
 
 
 def write_summary(out: Path, plan: Plan, jobs: list[Job], outcomes: dict[str, Outcome]) -> None:
-    entries = [_entry(job, outcomes[job.name]) for job in jobs]
-    header = {"format_version": FORMAT_VERSION, "cspca": version("cspca"), "name": plan.name}
-    write_json(out / _SUMMARY, header | {"plan": plan.source.value, "jobs": entries})
+    records = [_record(job, outcomes[job.name]) for job in jobs]
+    ExperimentRecord(name=plan.name, plan=plan.source.value, jobs=records).write(out)
 
 
 def update_report(out: Path) -> Path:
     """The report's page, which is left alone if it was made from this very `study.json`."""
     page, stamp = out / "report" / "index.html", out / "report" / ".made_from"
-    digest = content_digest(out / _SUMMARY)
+    digest = content_digest(out / FILE_NAME)
     if page.exists() and stamp.exists() and stamp.read_text(encoding="utf-8") == digest:
         return page
     from analysis.report.study import write_study_report  # Its plotting libraries are slow to import.
@@ -49,15 +40,7 @@ def update_report(out: Path) -> Path:
     return page
 
 
-def _entry(job: Job, outcome: Outcome) -> dict[str, Any]:
-    has_run = job.kind == "evaluate" and outcome.status == "done"
-    return {name: getattr(job, name) for name in _DESCRIBED} | {
-        "status": outcome.status,
-        "reason": outcome.reason,
-        "run": f"{outcome.folder}/{RUN}" if has_run else None,
-        "folder": outcome.folder,
-        "log": outcome.folder and f"{outcome.folder}/{LOG}",
-        "seconds": outcome.seconds,
-        "finished": outcome.finished,
-        "failed_studies": outcome.failed_studies,
-    }
+def _record(job: Job, outcome: Outcome) -> JobRecord:
+    run = f"{outcome.folder}/{RUN}" if job.kind == "evaluate" and outcome.status == "done" else None
+    log = outcome.folder and f"{outcome.folder}/{LOG}"
+    return JobRecord.of(vars(job) | vars(outcome) | {"run": run, "log": log})

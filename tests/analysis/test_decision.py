@@ -6,7 +6,7 @@ from scipy import ndimage
 
 from analysis.decision import (
     critical_threshold,
-    has_false_positive,
+    false_positives,
     min_voxels,
     regions_above,
     threshold_for_sensitivity,
@@ -55,9 +55,9 @@ def test_regions_join_by_faces_only_and_small_ones_are_dropped():
 
 def test_the_overspill_of_a_hit_is_no_false_positive():
     lesion = painted(LESION)
-    assert not has_false_positive(logit_map((np.s_[3:7, 31:45, 15:30], 2)), lesion, 0, 3)
-    assert has_false_positive(logit_map((LESION, 2), (MIMIC, 2)), lesion, 0, 3)
-    assert not has_false_positive(logit_map((MIMIC, 2)), lesion, 2, 3)
+    assert not false_positives(logit_map((np.s_[3:7, 31:45, 15:30], 2)), lesion, 0, 3)
+    assert false_positives(logit_map((LESION, 2), (MIMIC, 2)), lesion, 0, 3)
+    assert not false_positives(logit_map((MIMIC, 2)), lesion, 2, 3)
 
 
 @pytest.mark.parametrize(("target", "threshold"), [(0.25, 4.5), (0.5, 2.5), (0.51, 1.5), (1, -1)])

@@ -6,7 +6,7 @@ from itertools import product
 import pandas as pd
 import pytest
 
-from analysis import digest
+from analysis import measurements
 from analysis.__main__ import main
 from analysis.evidence_metrics import NUMBER_COLUMNS, TEXT_COLUMNS
 from analysis.files import read_table, write_table
@@ -254,7 +254,7 @@ def test_the_papers_plan_is_counted_out_of_35_and_105(tmp_path):
     assert "[path]: not a run folder" in table(tmp_path, "jobs-failed")["Reason"].iloc[1]
 
 
-def test_variants_are_paired_and_only_the_fullest_is_counted(tmp_path):
+def test_variants_are_paired_and_only_the_one_with_most_context_is_counted(tmp_path):
     errors = {"context_aware": (0.1, 0.4), "mask_only": (0.3, 0.3)}
     jobs = [
         job(variant, seed=seed, run=evidence_run(tmp_path, f"{variant}{seed}", error=error))
@@ -315,20 +315,20 @@ def test_a_bad_study_or_option_is_explained(tmp_path, capsys, content, flags, ca
     assert cause in capsys.readouterr().err
 
 
-def test_a_digest_equals_a_direct_measurement(tmp_path):
+def test_stored_measurements_equal_a_direct_measurement(tmp_path):
     run = write_run(tmp_path / "run", refined_cohort(2, ids=["007", "NA"]))
     digest_run(run)
-    pd.testing.assert_frame_equal(digest.read_regions(run), run_regions(Run.load(run)), atol=1e-12)
-    assert digest.read_digest(run)["summary"] == summarise_run(run)
+    pd.testing.assert_frame_equal(measurements.read_regions(run), run_regions(Run.load(run)), atol=1e-12)
+    assert measurements.read_measurements(run)["summary"] == summarise_run(run)
 
 
-def test_a_digest_follows_its_run(tmp_path):
+def test_stored_measurements_follow_their_run(tmp_path):
     def write(box):
         return write_run(tmp_path / "run", [(CaseInfo("a", "a", 0), make_study(), logit_map((box, 2)))])
 
     def suspects(run):
         digest_run(run)
-        return list(digest.read_regions(run).query("region == 'false_positive'")["voxels"])
+        return list(measurements.read_regions(run).query("region == 'false_positive'")["voxels"])
 
     # These two runs have the same run.json and cases.csv.
     assert suspects(write(MIMIC)) == [50]
@@ -340,5 +340,5 @@ def test_a_digest_follows_its_run(tmp_path):
     summarise_run(run)
     write_table(run / "cases.csv", read_table(run / "cases.csv").assign(label=""))
     assert suspects(run) == []
-    assert digest.read_digest(run)["left_out"] == {"a": "it has no label"}
-    assert digest.read_digest(run)["summary"]["counts"]["unlabelled"] == 1
+    assert measurements.read_measurements(run)["left_out"] == {"a": "it has no label"}
+    assert measurements.read_measurements(run)["summary"]["counts"]["unlabelled"] == 1

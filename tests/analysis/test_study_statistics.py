@@ -9,7 +9,7 @@ import pytest
 from analysis.comparison import compare_models, compare_runs, pair_run
 from analysis.files import write_table
 from analysis.report.study import refinement
-from analysis.report.study.observations import Job, Study
+from analysis.report.study.observations import Experiment, Job
 from tests.analysis.builders import write_run
 from tests.analysis.test_study_report import job
 
@@ -71,11 +71,11 @@ def stored_row(folder, seeds):
     """The first row of the table at the stored threshold, for runs that hold only a `cases.csv`."""
     heads = []
     for seed, cases in seeds.items():
-        heads.append(Job(**job("paper", seed=seed), digest={"summary": {}}))
+        heads.append(Job(**job("paper", seed=seed), measured={"summary": {}}))
         flags = {f"{prefix}flagged": (cases[f"{prefix}score"] > 0.5) * 1 for prefix in ("", "bare_")}
         cases = cases.assign(patient_id=cases["case_id"], status="ok", **flags)
         write_table(write_run(folder / heads[-1].run, []) / "cases.csv", cases)
-    effects = refinement.Effects(Study(folder, "records", heads, heads, {}), 0.94)
+    effects = refinement.Effects(Experiment(folder, "records", heads, heads, {}), 0.94)
     return refinement.stored_cells(effects.over_backbone(heads))
 
 

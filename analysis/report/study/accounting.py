@@ -1,9 +1,9 @@
-"""What the study saw, and what it did not: cohorts, jobs without a result, and studies left out."""
+"""What the experiment saw, and what it did not: cohorts, jobs without a result, and studies left out."""
 
 from collections import Counter
 
 from analysis.report.privacy import without_paths
-from analysis.report.study.observations import NO_RESULT, Study, finished, groups_by
+from analysis.report.study.observations import NO_RESULT, Experiment, finished, groups_by
 from analysis.report.table import Table
 
 _COUNTS = {
@@ -24,16 +24,18 @@ _RARE_COUNTS = {
 }
 
 
-def cohorts(study: Study) -> Table:
-    """The paper's Table 1."""
-    held_out = groups_by([each for each in study.observations if each.held_out], Fold="fold")
-    external = groups_by([each for each in study.observations if not each.held_out], Cohort="cohort_name")
+def cohorts(experiment: Experiment) -> Table:
+    """Each cohort's counts, as in the paper's Table 1."""
+    held_out = groups_by([each for each in experiment.observations if each.held_out], Fold="fold")
+    external = groups_by(
+        [each for each in experiment.observations if not each.held_out], Cohort="cohort_name"
+    )
     rows = []
     for _, group in held_out + external:
         fold = f", fold {group[0].fold}" if group[0].held_out and group[0].fold is not None else ""
         cells = {"Patients": NO_RESULT}
-        if best := min(finished(group), key=lambda each: len(each.digest["left_out"]), default=None):
-            cells = {"Patients": best.digest["patients"]}
+        if best := min(finished(group), key=lambda each: len(each.measured["left_out"]), default=None):
+            cells = {"Patients": best.measured["patients"]}
             cells |= {heading: best.summary["counts"][name] for name, heading in _COUNTS.items()}
             counts = best.summary["counts"]
             cells |= {heading: counts[name] for name, heading in _RARE_COUNTS.items() if counts.get(name)}
@@ -46,11 +48,11 @@ def cohorts(study: Study) -> Table:
     return Table("cohorts", "Cohorts", caption, rows)
 
 
-def left_out(study: Study) -> Table:
+def left_out(experiment: Experiment) -> Table:
     runs = Counter(
         (each.cohort_name, case_id, without_paths(reason))
-        for each in finished(study.observations)
-        for case_id, reason in each.digest["left_out"].items()
+        for each in finished(experiment.observations)
+        for case_id, reason in each.measured["left_out"].items()
     )
     rows = [
         {"Cohort": cohort, "Study": case_id, "Runs": count, "Reason": reason}
@@ -60,9 +62,9 @@ def left_out(study: Study) -> Table:
     return Table("left-out", "Studies left out", caption, rows, folded=len(rows) > 20, grouped=1)
 
 
-def not_trained_on(study: Study) -> Table:
+def not_trained_on(experiment: Experiment) -> Table:
     """A study of a fold that the plan never tests is in no run."""
-    lines = (line for job in study.jobs if job.kind == "train" for line in job.failed_studies)
+    lines = (line for job in experiment.jobs if job.kind == "train" for line in job.failed_studies)
     rows = [
         {"Study": case_id, "Training jobs": count, "Reason": without_paths(reason)}
         for (case_id, _, reason), count in Counter(line.partition(": ") for line in lines).items()
@@ -71,15 +73,15 @@ def not_trained_on(study: Study) -> Table:
     return Table("not-trained-on", "Studies left out of training", caption, rows, folded=len(rows) > 20)
 
 
-def jobs(study: Study) -> list[Table]:
-    statuses = dict.fromkeys(["done", "failed", "blocked", *(job.status for job in study.jobs)])
+def jobs(experiment: Experiment) -> list[Table]:
+    statuses = dict.fromkeys(["done", "failed", "blocked", *(job.status for job in experiment.jobs)])
     counts = [
         named | {status.capitalize(): sum(job.status == status for job in group) for status in statuses}
-        for named, group in groups_by(study.jobs, Kind="kind")
+        for named, group in groups_by(experiment.jobs, Kind="kind")
     ]
     unfinished = [
         (job.status == "failed", {"Job": job.name, "Reason": without_paths(job.reason or job.status)})
-        for job in study.jobs
+        for job in experiment.jobs
         if job.status != "done"
     ]
     failed, blocked = ([row for failed, row in unfinished if failed == which] for which in (True, False))
@@ -95,12 +97,12 @@ def jobs(study: Study) -> list[Table]:
     ]
 
 
-def shift_warnings(study: Study) -> list[str]:
+def shift_warnings(experiment: Experiment) -> list[str]:
     """By cohort, how many runs found the scans unlike their training scans, and what the first said."""
     warnings = []
     for named, group in groups_by(
-        [each for each in finished(study.observations) if each.ideal], Cohort="cohort_name"
+        [each for each in finished(experiment.observations) if each.ideal], Cohort="cohort_name"
     ):
-        if moved := [shift for each in group if (shift := each.digest["shift"]) and shift["moved"]]:
+        if moved := [shift for each in group if (shift := each.measured["shift"]) and shift["moved"]]:
             warnings.append(f"{named['Cohort']}, in {len(moved)} of {len(group)} runs. {moved[0]['summary']}")
     return warnings

@@ -1,4 +1,4 @@
-"""The answers in plain words with which the study's page opens."""
+"""The answers in plain words with which the experiment's page opens."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,36 +6,38 @@ from dataclasses import replace
 from analysis.errors import UndefinedError
 from analysis.report.answers import Answer, counted, false_positives, judge_head
 from analysis.report.study import evidence, refinement
-from analysis.report.study.observations import Job, Study, distinct, groups_by, over_runs
+from analysis.report.study.observations import Experiment, Job, distinct, groups_by, over_runs
 from analysis.report.study.primary import CloseUp
 from analysis.report.study.refinement import Effects
 from analysis.report.table import OverSeeds, Tally, show
 
 
-def answers(study: Study, effects: Effects, close_ups: Sequence[CloseUp]) -> dict[str, list[Answer]]:
-    """Under each main question that the study can speak to."""
-    jobs = next(iter(evidence.scopes(study).values()))
+def answers(
+    experiment: Experiment, effects: Effects, close_ups: Sequence[CloseUp]
+) -> dict[str, list[Answer]]:
+    """Under each main question that the experiment can speak to."""
+    jobs = next(iter(evidence.scopes(experiment).values()))
     backbones, scenarios = evidence.across_backbones(jobs), evidence.across_scenarios(jobs)
     resemblance = [
         replace(false_positives(each.main), question=f"Contrast with the gland · {each.cohort}")
         for each in close_ups
     ]
     found = {
-        "Does the refinement head help, beyond moving the threshold?": _heads(study, effects),
+        "Does the refinement head help, beyond moving the threshold?": _heads(experiment, effects),
         "What do the false positives resemble?": [
             *([_reproduction(backbones, "backbone", "fold")] if backbones else []),
             *([_reproduction(scenarios, "scenario")] if scenarios else []),
             *resemblance,
-            *_variants(evidence.most_variants(study)),
+            *_variants(evidence.most_variants(experiment)),
         ],
     }
     return {question: each for question, each in found.items() if each}
 
 
-def _heads(study: Study, effects: Effects) -> list[Answer]:
+def _heads(experiment: Experiment, effects: Effects) -> list[Answer]:
     """Each analysis on its held-out folds, and each external cohort in the first analysis that has it."""
     found: dict[tuple[str, ...], tuple[str, list[Job]]] = {}
-    for name, observations in study.analyses.items():
+    for name, observations in experiment.analyses.items():
         heads = [each for each in refinement.heads_of(observations) if each.ideal]
         for named, group in groups_by(heads, Cohort="cohort_name", Recipe="head_name"):
             key = (name if group[0].held_out else "", *named.values())

@@ -8,8 +8,8 @@ from analysis.evidence import VARIANTS
 from analysis.report.detection_tables import stored_metric
 from analysis.report.study.observations import (
     EVIDENCE,
+    Experiment,
     Job,
-    Study,
     defined,
     difference,
     distinct,
@@ -39,7 +39,7 @@ def heads_of(observations: Sequence[Job]) -> list[Job]:
     return [each for each in observations if each.bundle == EVIDENCE]
 
 
-def fullest(observations: Sequence[Job]) -> list[Job]:
+def with_most_context(observations: Sequence[Job]) -> list[Job]:
     """One observation for each trained backbone and setting: the planned variant with the most context."""
     groups = grouped(heads_of(observations), lambda each: (each.checkpoint, each.setting))
     return [max(group, key=_context) for group in groups.values()]
@@ -73,7 +73,7 @@ def _rows(jobs: Sequence[Job], **columns: str) -> list[dict[str, Any]]:
 
 
 def tables(observations: Sequence[Job]) -> list[Table]:
-    jobs = fullest(observations)
+    jobs = with_most_context(observations)
     held_out = [each for each in jobs if each.held_out]
     ideal = [each for each in held_out if each.ideal]
     rows = _rows(held_out, Setting="setting")
@@ -101,9 +101,9 @@ def by_variant(observations: Sequence[Job]) -> dict[str, list[Job]]:
     return grouped(sorted(jobs, key=_context), lambda each: each.head_name)
 
 
-def most_variants(study: Study) -> list[Job]:
+def most_variants(experiment: Experiment) -> list[Job]:
     """The first of the analyses that compare the most variants."""
-    return max(study.analyses.values(), key=lambda jobs: len(by_variant(jobs)), default=[])
+    return max(experiment.analyses.values(), key=lambda jobs: len(by_variant(jobs)), default=[])
 
 
 def error_changes(jobs: Sequence[Job], baselines: Sequence[Job]) -> tuple[list[Any], Tally]:
@@ -116,7 +116,7 @@ def error_changes(jobs: Sequence[Job], baselines: Sequence[Job]) -> tuple[list[A
 
 
 def variants(observations: Sequence[Job]) -> Table:
-    """The paper's Table 3."""
+    """Each variant's error, as in the paper's Table 3."""
     groups = by_variant(observations)
     rows, names = [], list(groups)
     for place, (name, jobs) in enumerate(groups.items()):
@@ -136,14 +136,16 @@ def variants(observations: Sequence[Job]) -> Table:
     return Table("variants", "Evidence variants", caption, rows if len(rows) > 1 else [])
 
 
-def scopes(study: Study) -> dict[str, list[Job]]:
+def scopes(experiment: Experiment) -> dict[str, list[Job]]:
     """What totals are taken over, the headline first. Each run is in a scope once.
 
     Extra seeds of a single fold give that fold more weight, so the paper counts only its cross-validation.
     """
-    everything = fullest(study.observations)
-    names = {name for name, jobs in study.analyses.items() if varying(heads_of(jobs), Fold="fold")}
-    crossed = fullest([each for each in study.observations if names.intersection(each.analyses)])
+    everything = with_most_context(experiment.observations)
+    names = {name for name, jobs in experiment.analyses.items() if varying(heads_of(jobs), Fold="fold")}
+    crossed = with_most_context(
+        [each for each in experiment.observations if names.intersection(each.analyses)]
+    )
     covers = all(
         set(distinct(crossed, key)) == set(distinct(everything, key)) for key in ("backbone", "setting")
     )
@@ -152,19 +154,19 @@ def scopes(study: Study) -> dict[str, list[Job]]:
 
 
 def across_backbones(jobs: Sequence[Job]) -> list[Job]:
-    """The paper's 35."""
+    """The held-out runs on unperturbed scans."""
     return [each for each in jobs if each.held_out and each.ideal]
 
 
 def across_scenarios(jobs: Sequence[Job]) -> list[Job]:
-    """The paper's 105: the held-out runs of each trained backbone that met a perturbed scenario."""
+    """The held-out runs of each trained backbone that met a perturbed scenario."""
     perturbed = {each.checkpoint for each in jobs if each.held_out and not each.ideal}
     return [each for each in jobs if each.held_out and each.checkpoint in perturbed]
 
 
-def totals(study: Study) -> Table:
+def totals(experiment: Experiment) -> Table:
     rows = []
-    for scope, jobs in scopes(study).items():
+    for scope, jobs in scopes(experiment).items():
         groups = {"Backbones": across_backbones(jobs), "Scenarios": across_scenarios(jobs)}
         groups |= grouped((each for each in jobs if not each.held_out), lambda each: each.cohort_name)
         rows += [
@@ -175,7 +177,7 @@ def totals(study: Study) -> Table:
 
 
 def grids(jobs: Sequence[Job]) -> list[Table]:
-    """The paper's Table S-35backbones."""
+    """Counts by backbone and fold, as in the paper's Table S-35backbones."""
     folds = sorted(distinct(jobs, "fold"), key=lambda fold: fold or 0)
     groups = [*grouped(jobs, lambda each: each.backbone).items(), ("Total", list(jobs))] if jobs else []
 

@@ -1,19 +1,17 @@
-"""Reading `study.json`. Every planned evaluation is an observation, whether it gave a result or not."""
+"""Every planned evaluation is an observation, whether it gave a result or not."""
 
-import json
 import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from analysis.digest import read_digest
 from analysis.errors import InputError, UndefinedError
+from analysis.experiment_record import ExperimentRecord, JobRecord
+from analysis.measurements import read_measurements
 from analysis.report.table import OverSeeds, Tally, over_seeds
 from analysis.run_header import IDEAL
 
-STUDY_FILE = "study.json"
-FORMAT_VERSION = 1
 HELD_OUT = "test"
 REFINEMENT, EVIDENCE = "p2a_refine", "p2b_evidence"
 NO_RESULT = UndefinedError("no job gave a result")
@@ -23,28 +21,15 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
-    name: str
-    kind: str
-    status: str
-    reason: str
-    bundle: str | None
-    head: str | None
-    backbone: str | None
-    fold: int | None
-    seed: int | None
-    scenario: str | None
-    cohort: str | None
-    analyses: list[str]
-    run: str | None
-    digest: dict[str, Any]
+class Job(JobRecord):
+    """A job with what was measured on its run."""
+
+    measured: dict[str, Any] = field(default_factory=dict)
     """Empty unless this is an evaluation with a result."""
-    failed_studies: Sequence[str] = ()
-    """The studies that the job could not use, each as "case id: reason"."""
 
     @property
     def summary(self) -> dict[str, Any]:
-        return self.digest["summary"]
+        return self.measured["summary"]
 
     @property
     def checkpoint(self) -> tuple[Any, ...]:
@@ -74,7 +59,7 @@ class Job:
 
 
 @dataclass(frozen=True, eq=False)
-class Study:
+class Experiment:
     folder: Path
     name: str
     jobs: list[Job]
@@ -91,12 +76,12 @@ class Study:
         return self.any_run("phantom") or self.any_run("demo_weights")
 
 
-def load_study(folder: Path) -> Study:
+def load_experiment(folder: Path) -> Experiment:
     folder = folder.absolute()
-    name, has_heads, jobs = _read(folder / STUDY_FILE)
-    jobs = [
-        _digested(job, folder) if job.kind == "evaluate" and job.status == "done" else job for job in jobs
-    ]
+    record = ExperimentRecord.read(folder)
+    jobs = [_measured(Job.of(vars(job)), folder) for job in record.jobs]
+    planned = record.plan.get("analyses", {}).items()
+    has_heads = {name: bool(plan.get("refinement") or plan.get("evidence")) for name, plan in planned}
     observations = _in_order([job for job in jobs if job.kind == "evaluate"])
     names = dict.fromkeys([*has_heads, *(name for job in jobs for name in job.analyses)])
     analyses = {
@@ -105,28 +90,17 @@ def load_study(folder: Path) -> Study:
         for name in names
         if (used := [each for each in observations if name in each.analyses])
     }
-    return Study(folder, name, jobs, observations, analyses)
+    return Experiment(folder, record.name, jobs, observations, analyses)
 
 
-def _read(path: Path) -> tuple[str, dict[str, bool], list[Job]]:
-    """The study's name, whether each analysis of its plan has heads, and its jobs."""
-    keys = {each.name for each in fields(Job)} - {"digest"}
-    try:
-        content = json.loads(path.read_bytes())
-        if content["format_version"] <= FORMAT_VERSION:
-            jobs = [Job(**{key: job[key] for key in keys & set(job)}, digest={}) for job in content["jobs"]]
-            planned = content["plan"].get("analyses", {}).items()
-            has_heads = {name: bool(each.get("refinement") or each.get("evidence")) for name, each in planned}
-            return content["name"], has_heads, jobs
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path}: cannot read this study ({type(error).__name__}: {error})") from error
-    raise InputError(f"{path}: written by a newer release of cspca; upgrade to read it")
-
-
-def _digested(job: Job, folder: Path) -> Job:
+def _measured(job: Job, folder: Path) -> Job:
     """A run that cannot be read counts as a failed job, and does not stop the report."""
     try:
-        return replace(job, digest=read_digest(folder / str(job.run)))
+        return (
+            replace(job, measured=read_measurements(folder / job.run))
+            if job.run and job.status == "done"
+            else job
+        )
     except InputError as error:
         logger.warning("%s", error)
         return replace(job, status="failed", reason=f"its run cannot be read: {error}")
@@ -135,8 +109,8 @@ def _digested(job: Job, folder: Path) -> Job:
 def _in_order(observations: list[Job]) -> list[Job]:
     """Names keep the order in which the jobs first give them."""
     places = {
-        field: list(dict.fromkeys(getattr(each, field) for each in observations))
-        for field in ("cohort", "scenario", "backbone", "head")
+        column: list(dict.fromkeys(getattr(each, column) for each in observations))
+        for column in ("cohort", "scenario", "backbone", "head")
     }
 
     def place(each: Job) -> tuple[Any, ...]:
@@ -148,7 +122,7 @@ def _in_order(observations: list[Job]) -> list[Job]:
 
 
 def finished(observations: Iterable[Job]) -> list[Job]:
-    return [each for each in observations if each.digest]
+    return [each for each in observations if each.measured]
 
 
 def grouped(observations: Iterable[Job], key: Callable[[Job], Key]) -> dict[Key, list[Job]]:
@@ -158,14 +132,14 @@ def grouped(observations: Iterable[Job], key: Callable[[Job], Key]) -> dict[Key,
     return groups
 
 
-def distinct(observations: Iterable[Job], field: str) -> list[Any]:
-    return list(dict.fromkeys(getattr(each, field) for each in observations))
+def distinct(observations: Iterable[Job], column: str) -> list[Any]:
+    return list(dict.fromkeys(getattr(each, column) for each in observations))
 
 
 def groups_by(observations: Sequence[Job], **columns: str) -> list[tuple[dict[str, Any], list[Job]]]:
-    """Each group's leading cells and its observations. `columns` gives the field under each heading."""
-    groups = grouped(observations, lambda each: tuple(getattr(each, field) for field in columns.values()))
-    orders = [distinct(observations, field) for field in columns.values()]
+    """Each group's leading cells and its observations. `columns` gives the attribute under each heading."""
+    groups = grouped(observations, lambda each: tuple(getattr(each, column) for column in columns.values()))
+    orders = [distinct(observations, column) for column in columns.values()]
     keys = sorted(
         groups, key=lambda key: [order.index(part) for order, part in zip(orders, key, strict=True)]
     )
@@ -174,7 +148,7 @@ def groups_by(observations: Sequence[Job], **columns: str) -> list[tuple[dict[st
 
 def varying(observations: Sequence[Job], **columns: str) -> dict[str, str]:
     """Those of the columns that tell some observations from others."""
-    return {heading: field for heading, field in columns.items() if len(distinct(observations, field)) > 1}
+    return {heading: column for heading, column in columns.items() if len(distinct(observations, column)) > 1}
 
 
 def tally(outcomes: Sequence[Any], planned: int) -> Tally:

@@ -1,4 +1,4 @@
-"""Assembling the study's page."""
+"""Assembling the experiment's page."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from analysis.report.page import Section, earlier_files, files_of, publish, rend
 from analysis.report.series import Options
 from analysis.report.study import accounting, evidence, plots, primary, refinement
 from analysis.report.study.answers import answers
-from analysis.report.study.observations import Job, Study, distinct, load_study, runs_cell
+from analysis.report.study.observations import Experiment, Job, distinct, load_experiment, runs_cell
 from analysis.report.study.primary import CloseUp
 from analysis.report.study.refinement import Effects
 from analysis.report.table import Table, show
@@ -26,28 +26,28 @@ class Chapter:
 
 
 def write_study_report(study_dir: Path, out: Path | None = None, options: Options | None = None) -> Path:
-    """Write `index.html`, `tables/` and `figures/` into `out` or the study's `report`; return the page."""
+    """Write `index.html`, `tables/` and `figures/` into `out` or `study_dir/report`; return the page."""
     page = Path(out or Path(study_dir) / "report") / "index.html"
     earlier, options = earlier_files(page), options or Options()
-    study = load_study(Path(study_dir))
-    effects, close_ups = Effects(study, options.sensitivity), primary.close_ups(study, options)
+    experiment = load_experiment(Path(study_dir))
+    effects, close_ups = Effects(experiment, options.sensitivity), primary.close_ups(experiment, options)
     with figures.styled():
         chapters = [
-            *_analyses(study, effects, options),
-            _reproduction(study),
-            *_close_ups(study, close_ups),
-            _accounting(study),
+            *_analyses(experiment, effects, options),
+            _reproduction(experiment),
+            *_close_ups(experiment, close_ups),
+            _accounting(experiment),
         ]
     chapters = [each for each in chapters if any(section.items for section in each.sections)]
     html = render(
         "study.html",
-        study=study,
+        experiment=experiment,
         chapters=chapters,
-        answers=answers(study, effects, close_ups),
-        shifts=accounting.shift_warnings(study),
+        answers=answers(experiment, effects, close_ups),
+        shifts=accounting.shift_warnings(experiment),
     )
     sections = [section for chapter in chapters for section in chapter.sections]
-    return publish(page, html, files_of(sections, {}, study.synthetic), earlier)
+    return publish(page, html, files_of(sections, {}, experiment.synthetic), earlier)
 
 
 def _stems(names: Iterable[str]) -> list[str]:
@@ -63,17 +63,19 @@ def _describe(observations: Sequence[Job]) -> str:
     return f"{', '.join(sizes)}. {show(runs_cell(observations))} evaluations gave a result."
 
 
-def _analyses(study: Study, effects: Effects, options: Options) -> list[Chapter]:
+def _analyses(experiment: Experiment, effects: Effects, options: Options) -> list[Chapter]:
     chapters = []
-    for (name, observations), stem in zip(study.analyses.items(), _stems(study.analyses), strict=True):
+    for (name, observations), stem in zip(
+        experiment.analyses.items(), _stems(experiment.analyses), strict=True
+    ):
         heads, prefix = refinement.heads_of(observations), f"analysis-{stem}"
         gains: list[Table | Figure] = [
-            *plots.gains(effects, heads, study.synthetic),
+            *plots.gains(effects, heads, experiment.synthetic),
             *refinement.tables(effects, heads),
         ]
         predictions: list[Table | Figure] = [evidence.variants(observations)]
-        if observations is evidence.most_variants(study):
-            predictions += primary.prediction(study, options, observations)
+        if observations is evidence.most_variants(experiment):
+            predictions += primary.prediction(experiment, options, observations)
         sections = [
             section_of(
                 "Detection", prefix, [refinement.performance(heads), refinement.backbones(observations)]
@@ -85,21 +87,21 @@ def _analyses(study: Study, effects: Effects, options: Options) -> list[Chapter]
     return chapters
 
 
-def _reproduction(study: Study) -> Chapter:
-    scope, jobs = next(iter(evidence.scopes(study).items()))
+def _reproduction(experiment: Experiment) -> Chapter:
+    scope, jobs = next(iter(evidence.scopes(experiment).items()))
     details: list[Table | Figure] = [
-        *plots.evidence_levels(jobs, study.synthetic),
+        *plots.evidence_levels(jobs, experiment.synthetic),
         *evidence.grids(evidence.across_backbones(jobs)),
     ]
     sections = [
-        section_of("Across the analyses", "reproduction", [evidence.totals(study)]),
+        section_of("Across the analyses", "reproduction", [evidence.totals(experiment)]),
         section_of(scope, "reproduction", details),
     ]
     description = "How often lesions and false positives carry more evidence of cancer than benign tissue."
     return Chapter("Reproduction", description, sections)
 
 
-def _close_ups(study: Study, close_ups: Sequence[CloseUp]) -> list[Chapter]:
+def _close_ups(experiment: Experiment, close_ups: Sequence[CloseUp]) -> list[Chapter]:
     chapters = []
     for each, stem in zip(close_ups, _stems(each.cohort for each in close_ups), strict=True):
         prefix = f"primary-{stem}"
@@ -108,18 +110,22 @@ def _close_ups(study: Study, close_ups: Sequence[CloseUp]) -> list[Chapter]:
             section_of(f"What the {name} recipe changes", f"{prefix}-{recipe}", primary.suppression(series))
             for (name, series), recipe in zip(each.recipes.items(), _stems(each.recipes), strict=True)
         ]
-        description = f"From the primary analysis, {next(iter(study.analyses))}: {each.description}."
+        description = f"From the primary analysis, {next(iter(experiment.analyses))}: {each.description}."
         chapters.append(Chapter(f"In depth: {each.cohort}", description, sections))
     return chapters
 
 
-def _accounting(study: Study) -> Chapter:
+def _accounting(experiment: Experiment) -> Chapter:
     sections = [
         section_of(
             "Studies",
             "study",
-            [accounting.cohorts(study), accounting.left_out(study), accounting.not_trained_on(study)],
+            [
+                accounting.cohorts(experiment),
+                accounting.left_out(experiment),
+                accounting.not_trained_on(experiment),
+            ],
         ),
-        section_of("Jobs", "jobs", accounting.jobs(study)),
+        section_of("Jobs", "jobs", accounting.jobs(experiment)),
     ]
     return Chapter("Cohorts and jobs", "What the results rest on, and what they leave out.", sections)

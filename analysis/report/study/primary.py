@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from analysis.digest import read_regions
+from analysis.measurements import read_regions
 from analysis.region_table import region_thresholds
 from analysis.report import comparison_tables, contrast_tables, detection_tables, evidence_tables, figures
 from analysis.report.figures import Figure
 from analysis.report.series import MeasuredRun, Options, Series, same_cohort
 from analysis.report.study import evidence, refinement
-from analysis.report.study.observations import Job, Study, distinct, finished, grouped
+from analysis.report.study.observations import Experiment, Job, distinct, finished, grouped
 from analysis.report.table import Table
 from analysis.run import Run
 from analysis.summary import MapResults
@@ -37,24 +37,24 @@ def _place(job: Job) -> str:
     return f"{job.backbone}" + ("" if job.fold is None else f", fold {job.fold}")
 
 
-def close_ups(study: Study, options: Options) -> list[CloseUp]:
+def close_ups(experiment: Experiment, options: Options) -> list[CloseUp]:
     """The primary analysis's, by cohort."""
-    groups = grouped(_first_fold(next(iter(study.analyses.values()), [])), lambda each: each.cohort_name)
-    return [_close_up(study, options, name, group) for name, group in groups.items() if finished(group)]
+    groups = grouped(_first_fold(next(iter(experiment.analyses.values()), [])), lambda each: each.cohort_name)
+    return [_close_up(experiment, options, name, group) for name, group in groups.items() if finished(group)]
 
 
-def _close_up(study: Study, options: Options, cohort: str, jobs: list[Job]) -> CloseUp:
+def _close_up(experiment: Experiment, options: Options, cohort: str, jobs: list[Job]) -> CloseUp:
     heads = grouped(finished(jobs), lambda each: each.head_name)
     recipes = distinct(finished(refinement.heads_of(jobs)), "head_name")
     main = max([*recipes, *heads], key=lambda name: len(heads[name]))
-    series = {name: _series(study, Series(1, options), heads[name]) for name in {*recipes, main}}
+    series = {name: _series(experiment, Series(1, options), heads[name]) for name in {*recipes, main}}
     description = f"{_place(jobs[0])}, {len(series[main].runs)} of {len(distinct(jobs, 'seed'))} seeds"
     return CloseUp(cohort, description, series[main], {name: series[name] for name in recipes})
 
 
-def _series(study: Study, series: Series, jobs: Sequence[Job]) -> Series:
+def _series(experiment: Experiment, series: Series, jobs: Sequence[Job]) -> Series:
     for job in jobs:
-        run = Run.load(study.folder / str(job.run))
+        run = Run.load(experiment.folder / str(job.run))
         if not series.runs or same_cohort(run, series.first):
             maps = MapResults({}, {}, positive_without_mask=job.summary["counts"]["positive_without_mask"])
             measured = job.summary, region_thresholds(run), read_regions(run.folder), run.evidence()
@@ -84,12 +84,12 @@ def suppression(series: Series) -> list[Table | Figure]:
     ]
 
 
-def prediction(study: Study, options: Options, observations: Sequence[Job]) -> list[Table | Figure]:
-    """The paper's Figure 3."""
+def prediction(experiment: Experiment, options: Options, observations: Sequence[Job]) -> list[Table | Figure]:
+    """The evidence variants' errors on one fold, as in the paper's Figure 3."""
     jobs = finished(_first_fold(evidence.heads_of(observations)))
     groups = evidence.by_variant([each for each in jobs if "evidence" in each.summary]).values()
     variants = [
-        _series(study, Series(number, options), group) for number, group in enumerate(groups, start=1)
+        _series(experiment, Series(number, options), group) for number, group in enumerate(groups, start=1)
     ]
     if not variants:
         return []

@@ -17,8 +17,8 @@ from analysis.report.detection_tables import stored_metric
 from analysis.report.study.observations import (
     NO_RESULT,
     REFINEMENT,
+    Experiment,
     Job,
-    Study,
     defined,
     difference,
     distinct,
@@ -56,8 +56,8 @@ class Outcome:
 class Effects:
     """Compares groups of runs, once each however many tables and analyses show them."""
 
-    def __init__(self, study: Study, target: float) -> None:
-        self.folder, self.target = study.folder, target
+    def __init__(self, experiment: Experiment, target: float) -> None:
+        self.folder, self.target = experiment.folder, target
         self._cases = lru_cache(_RUNS_IN_MEMORY)(self._load)
         self._paired = lru_cache(_RUNS_IN_MEMORY)(self._pair)
         self._outcome = cache(self._compare)
@@ -81,7 +81,7 @@ class Effects:
         return pair_run(cases, self.target, before)
 
     def _compare(self, pairs: tuple[tuple[Job | None, Job], ...]) -> Outcome:
-        done = [pair for pair in pairs if all(job.digest for job in pair if job)]
+        done = [pair for pair in pairs if all(job.measured for job in pair if job)]
         runs = [attempt(self._paired, *pair) for pair in done]
         usable = defined(runs)
         effect: Any = compare_runs(usable, self.target) if usable else [*runs, NO_RESULT][0]
@@ -204,7 +204,7 @@ def _paired_cells(recipe: str, heads: Sequence[Job], metric: str) -> dict[str, A
 
 
 def performance(heads: Sequence[Job]) -> Table:
-    """The paper's Tables 2 and 5."""
+    """Every metric before and after each recipe, as in the paper's Tables 2 and 5."""
     rows, counts = [], []
     for named, group in groups_by([each for each in heads if each.ideal], Cohort="cohort_name"):
         recipes = grouped(group, lambda each: each.head_name)
@@ -225,7 +225,7 @@ def backbones(observations: Sequence[Job]) -> Table:
     rows = []
     for named, group in groups_by(observations, Setting="setting", Backbone="backbone"):
         # A refined run has the head's threshold, so it comes last.
-        ranked = sorted(group, key=lambda each: (not each.digest, each.bundle == REFINEMENT))
+        ranked = sorted(group, key=lambda each: (not each.measured, each.bundle == REFINEMENT))
         once = [jobs[0] for jobs in grouped(ranked, lambda each: each.checkpoint).values()]
         cells = {name: over_runs(_values(once, "bare", metric)) for metric, name in METRIC_NAMES.items()}
         rows.append(named | {"Runs": runs_cell(once)} | cells)

@@ -16,28 +16,23 @@ from analysis.run_header import IDEAL
 from analysis.summary import score_maps, summarise
 
 FORMAT_VERSION = 2
-# No case id ends in .json, so these are never in a case's way.
-_DIGEST, _REGIONS = "digest.json", "digest-regions.json"
+# The names are as released. No case id ends in .json, so these are never in a case's way.
+_RESULTS, _REGIONS = "digest.json", "digest-regions.json"
 _SOURCES = ("run.json", "cases.csv", "evidence.csv")
 
 
-def digest_run(run: Path) -> None:
-    """Measure a run folder, unless it holds a digest of its present content."""
-    read_digest(Path(run))
-
-
-def read_digest(folder: Path) -> dict[str, Any]:
+def read_measurements(folder: Path) -> dict[str, Any]:
     """A run's `summary` (as in `metrics.json`), `patients`, `left_out` and `shift`, measured if need be."""
     key = _key(folder)
-    digest = _read_json(folder / _DIGEST)
-    if digest.get("key") != key or digest["regions_bytes"] not in (None, _size(folder / _REGIONS)):
-        write_json(folder / _DIGEST, _measure(Run.load(folder)) | {"key": key})
-        digest = _read_json(folder / _DIGEST)
-    return digest
+    stored = _read_json(folder / _RESULTS)
+    if stored.get("key") != key or stored["regions_bytes"] not in (None, _size(folder / _REGIONS)):
+        write_json(folder / _RESULTS, _measure(Run.load(folder)) | {"key": key})
+        stored = _read_json(folder / _RESULTS)
+    return stored
 
 
 def read_regions(folder: Path) -> pd.DataFrame:
-    """`run_regions` of a digested run in the ideal scenario."""
+    """`run_regions` of a measured run in the ideal scenario."""
     return pd.read_json(folder / _REGIONS, orient="table", precise_float=True)
 
 
