@@ -64,14 +64,14 @@ def _parser() -> argparse.ArgumentParser:
     metrics = command("metrics", _metrics, "write RUN/metrics.json and print the headline metrics")
     regions = command("regions", _regions, "write RUN/regions.csv: every region with its contrast ratios")
     report = command("report", _report, "write one HTML page, with its tables as CSV and its figures as SVG")
-    for each in (metrics, regions):
-        each.add_argument("run", type=Path, metavar="RUN")
+    for subparser in (metrics, regions):
+        subparser.add_argument("run", type=Path, metavar="RUN")
     report.add_argument(
         "runs", type=Path, nargs="+", metavar="RUN", help="run folders, or one study's folder"
     )
     report.add_argument("--out", type=Path, required=True, metavar="DIR")
-    for each in (regions, report):
-        each.add_argument(
+    for subparser in (regions, report):
+        subparser.add_argument(
             "--threshold",
             type=float,
             help="the probability that outlines a false positive (default: 0.5, or the run's if lower)",
@@ -86,6 +86,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
     arguments = vars(_parser().parse_args(argv))
     logging.basicConfig(format="%(message)s")

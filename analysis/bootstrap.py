@@ -46,6 +46,7 @@ class Estimate:
 
 
 def require_patients(count: int, description: str) -> None:
+    """Refuse to give an interval on too few patients. `description` ends the reason."""
     if count < FEWEST_PATIENTS:
         raise TooFewPatientsError(f"fewer than {FEWEST_PATIENTS} patients {description}")
 
@@ -84,7 +85,7 @@ def bootstrap(
         observed = np.ravel(statistic(np.ones((len(numbers), 1), dtype=np.int32)))
         for width in _batch_widths(resamples, len(numbers)):
             batches.append(np.reshape(statistic(_times_drawn(rng, count, width)[numbers]), (-1, width)))
-    return [Estimate.of(*each) for each in zip(observed, np.hstack(batches), strict=True)]
+    return [Estimate.of(*pair) for pair in zip(observed, np.hstack(batches), strict=True)]
 
 
 def bootstrap_mean(

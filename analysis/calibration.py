@@ -84,14 +84,17 @@ class Scaling:
 
 
 def fit_temperature(scores: ArrayLike, labels: ArrayLike) -> Scaling:
+    """The best slope, with no intercept."""
     return _fit(scores, labels, intercepts=(0, 0))
 
 
 def fit_platt(scores: ArrayLike, labels: ArrayLike) -> Scaling:
+    """The best slope and intercept."""
     return _fit(scores, labels, intercepts=(-np.inf, np.inf))
 
 
 def brier_score(log_odds: ArrayLike, labels: ArrayLike) -> float:
+    """The mean squared error of the probabilities."""
     return float(np.mean((special.expit(log_odds) - np.asarray(labels)) ** 2))
 
 
@@ -116,7 +119,7 @@ def tuned_threshold(scores: ArrayLike, labels: ArrayLike, sensitivity: float) ->
     apart, the threshold moves halfway down to the negatives.
     """
     scores, positive = np.asarray(scores, dtype=float), np.asarray(labels, dtype=bool)
-    positives, negatives = (scores[np.isfinite(scores) & each] for each in (positive, ~positive))
+    positives, negatives = (scores[np.isfinite(scores) & members] for members in (positive, ~positive))
     if min(len(positives), len(negatives)) < _LEAST_TO_TUNE_ON:
         return None
     (upper,), (lower,) = (

@@ -46,7 +46,7 @@ def contrast_ratio(signal: np.ndarray, region: Region, reference: Region) -> flo
     inner, outer = region.values(signal), reference.values(signal)
     if not (inner.size and outer.size):
         return None
-    inner_mean, outer_mean = (float(each.sum(dtype=float)) / each.size for each in (inner, outer))
+    inner_mean, outer_mean = (float(values.sum(dtype=float)) / values.size for values in (inner, outer))
     if not math.isfinite(inner_mean + outer_mean):
         raise InputError("the signal holds NaN or infinity")
     return (inner_mean - outer_mean) / (abs(outer_mean) + 1e-6)

@@ -17,6 +17,7 @@ OUTLINE_THRESHOLD = 0.5
 
 
 def min_voxels(voxel_mm3: float, min_volume_mm3: float = MIN_VOLUME_MM3) -> int:
+    """The fewest voxels that fill the volume."""
     return max(1, math.ceil(round(min_volume_mm3 / voxel_mm3, 3)))
 
 
@@ -44,7 +45,7 @@ def anchored(values: np.ndarray, near: np.ndarray) -> np.ndarray:
     """
     lowest = np.finfo(np.float32).min
     whole = np.maximum(values, lowest, dtype=np.float32)
-    images = (sitk.GetImageFromArray(each) for each in (np.where(near, whole, lowest), whole))
+    images = (sitk.GetImageFromArray(volume) for volume in (np.where(near, whole, lowest), whole))
     rebuilt = sitk.GetArrayFromImage(sitk.ReconstructionByDilation(*images))
     return np.where(rebuilt == lowest, -np.inf, rebuilt)
 
@@ -62,7 +63,9 @@ def critical_threshold(values: np.ndarray, min_size: int) -> float:
         rank *= 4
     if rank >= row_peaks.size:
         return _highest_level(values, min_size)
-    return max(_highest_level(np.where(each.mask, values[each.box], -np.inf), min_size) for each in found)
+    return max(
+        _highest_level(np.where(region.mask, values[region.box], -np.inf), min_size) for region in found
+    )
 
 
 def _highest_level(values: np.ndarray, min_size: int) -> float:

@@ -34,8 +34,10 @@ def show_ending(
     # A bar that was left open would share the message's line, and be drawn again below it.
     for bar in list(getattr(tqdm, "_instances", ())):
         bar.close()
-    stopped = any(isinstance(each, KeyboardInterrupt) for each in causes(error))
-    plain = next((each for each in causes(error) if _can_be_mended(each, typed) or also_plain(each)), None)
+    stopped = any(isinstance(cause, KeyboardInterrupt) for cause in causes(error))
+    plain = next(
+        (cause for cause in causes(error) if _can_be_mended(cause, typed) or also_plain(cause)), None
+    )
     if os.environ.get(TRACEBACK_VARIABLE, "0") not in ("", "0") or not (stopped or plain):
         traceback.print_exception(error)
     if stopped:
@@ -71,4 +73,6 @@ def _can_be_mended(error: BaseException, typed: Sequence[str]) -> bool:
     values = (word.partition("=")[2] if word.startswith("-") else word for word in typed)
     named = [Path(value).absolute() for value in values if value]
     is_in_the_way = error.errno in (errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
-    return any(each.is_relative_to(path) or (is_in_the_way and path.is_relative_to(each)) for each in named)
+    return any(
+        failure.is_relative_to(path) or (is_in_the_way and path.is_relative_to(failure)) for failure in named
+    )

@@ -31,6 +31,7 @@ METRIC_NAMES = {
 
 
 def target_name(target: str) -> str:
+    """Such as "ADC to ring"."""
     sequence, reference = target.split("_")
     return f"{sequence.upper()} to {reference}"
 
@@ -58,6 +59,7 @@ def evidence_metrics(rows: pd.DataFrame) -> dict[str, Any]:
 
 
 def evidence_counts(rows: pd.DataFrame) -> dict[str, int]:
+    """Regions by kind, and the lesions of unknown grade."""
     counts = {kind: int((rows["region"] == kind).sum()) for kind in KINDS}
     return counts | {"ungraded_lesions": int((rows["truth"] == UNGRADED).sum())}
 

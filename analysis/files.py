@@ -49,6 +49,7 @@ def written_whole(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8, whole or not at all."""
     with written_whole(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
@@ -65,10 +66,12 @@ def escape_cell(cell: Any) -> Any:
 
 
 def unescape_cell(cell: str) -> str:
+    """Undo `escape_cell`."""
     return cell[1:] if cell.startswith("'") and _FORMULA_START.match(cell[1:]) else cell
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
+    """Write a CSV file in which no text is a formula."""
     # Object cells keep whole numbers whole in a column that has blanks.
     rows = [[escape_cell(cell) for cell in row] for row in table.itertuples(index=False)]
     safe = pd.DataFrame(rows, columns=[escape_cell(name) for name in table.columns], dtype=object)

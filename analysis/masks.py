@@ -110,4 +110,5 @@ def mask_dice(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def dice(shared: ArrayLike, first_size: ArrayLike, second_size: ArrayLike) -> np.ndarray:
+    """From counts of voxels."""
     return 2 * np.asarray(shared) / np.add(first_size, second_size)

@@ -74,6 +74,6 @@ def _measure(run: Run) -> dict[str, Any]:
 def _evaluation_summary(run: Run) -> dict[str, Any]:
     """The `metrics.json` that evaluation wrote, if neither the run nor the software has changed since."""
     path, sources = run.folder / "metrics.json", [run.folder / name for name in _SOURCES]
-    changed = max(each.stat().st_mtime_ns for each in sources if each.exists())
+    changed = max(source.stat().st_mtime_ns for source in sources if source.exists())
     current = path.exists() and path.stat().st_mtime_ns >= changed
     return _read_json(path) if current and run.header.versions["cspca"] == version("cspca") else {}

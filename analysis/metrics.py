@@ -25,10 +25,12 @@ def of_class(values: ArrayLike, labels: ArrayLike, label: int) -> np.ndarray:
 
 
 def sensitivity(flagged: ArrayLike, labels: ArrayLike) -> float:
+    """The share of the positives that are flagged."""
     return float(of_class(flagged, labels, 1).mean())
 
 
 def specificity(flagged: ArrayLike, labels: ArrayLike) -> float:
+    """The share of the negatives that are not flagged."""
     return float((1 - of_class(flagged, labels, 0)).mean())
 
 

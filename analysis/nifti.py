@@ -36,6 +36,7 @@ def read_voxels(path: Path, image: nib.Nifti1Image) -> np.ndarray:
 
 
 def write_image(path: Path, image: nib.Nifti1Image) -> None:
+    """Write a NIfTI file, compressed if its name ends in .gz."""
     with written_whole(path) as scratch, scratch.open("wb") as file:
         if path.suffix.lower() != ".gz":
             image.to_stream(file)

@@ -28,6 +28,8 @@ _FLOOR = 0.99 * _LOWEST_PEAK / _PEAK_TO_EDGE
 
 @dataclass(frozen=True)
 class CaseMatches:
+    """One case's lesions and candidates."""
+
     rows: list[tuple[int, float, float]]
     """picai_eval's (is a lesion, confidence, overlap). A missed lesion has confidence 0."""
     confidence: float
@@ -81,14 +83,17 @@ def match_lesions(probability: np.ndarray, lesion: np.ndarray) -> CaseMatches:
 
 
 def picai_auroc(cases: Sequence[CaseMatches]) -> float:
+    """Of each case's strongest candidate."""
     return auroc([case.confidence for case in cases], [case.lesions > 0 for case in cases])
 
 
 def picai_score(cases: Sequence[CaseMatches]) -> float:
+    """The mean of `picai_auroc` and `average_precision`."""
     return (picai_auroc(cases) + average_precision(cases)) / 2
 
 
 def average_precision(cases: Sequence[CaseMatches]) -> float:
+    """Of the candidates of all cases together."""
     _count_lesions(cases)
     return float(picai_eval.Metrics(dict(enumerate(case.rows for case in cases))).AP) + 0.0  # Never -0.0.
 

@@ -39,6 +39,8 @@ _COLUMNS = {
 
 
 class NamedRegion(NamedTuple):
+    """A region with the columns that identify it in `regions.csv`."""
+
     kind: str
     number: int
     region: Region
@@ -95,10 +97,12 @@ def case_seed(case_id: str) -> int:
 
 
 def lesion_voxels(study: PreparedStudy) -> np.ndarray:
+    """The lesions on the prepared grid; none where there is no mask."""
     return np.zeros(study.grid.shape, dtype=bool) if study.lesion is None else study.lesion > 0
 
 
 def lesions_and_mirrors(study: PreparedStudy) -> Iterator[NamedRegion]:
+    """Each lesion, followed by its benign mirror if it has one."""
     truth = lesion_voxels(study)
     for number, lesion in enumerate(lesions(truth), start=1):
         yield NamedRegion("lesion", number, lesion)
@@ -115,11 +119,11 @@ def named_regions(
 ) -> list[NamedRegion]:
     """Lesions and their mirrors, the false positives of each model in `logits`, and controls."""
     named = list(lesions_and_mirrors(study))
-    for model, each in logits.items():
-        found = enumerate(false_positives_in(study, each, thresholds[model], min_volume_mm3), start=1)
+    for model, log_odds in logits.items():
+        found = enumerate(false_positives_in(study, log_odds, thresholds[model], min_volume_mm3), start=1)
         named += [NamedRegion(FALSE_POSITIVE_KINDS[model], number, region) for number, region in found]
     clear = _healthy(study) & np.all(
-        [each <= special.logit(thresholds[model]) for model, each in logits.items()], axis=0
+        [log_odds <= special.logit(thresholds[model]) for model, log_odds in logits.items()], axis=0
     )
     rng = np.random.default_rng(seed)
     return named + [
@@ -155,7 +159,7 @@ def _rows(
         row = {"region": kind, "number": number, "shape_of": shape_of, "peak_probability": peak, "fate": ""}
         row |= _measure(study, region, healthy) | changes.get((kind, number), {})
         if kind in models:
-            vectors = ([each.get(name) for name in study.signal] for each in (row, cancer))
+            vectors = ([contrasts_of.get(name) for name in study.signal] for contrasts_of in (row, cancer))
             row["cosine_to_lesion"] = float(cosine_similarity(*(np.array(v, dtype=float) for v in vectors)))
         yield row
 
@@ -165,7 +169,7 @@ def _changes(
 ) -> dict[tuple[str, int], dict[str, Any]]:
     """By kind and number, what the head did to each false positive."""
     kinds = FALSE_POSITIVE_KINDS["bare"], FALSE_POSITIVE_KINDS["model"]
-    bare, refined = ([each.region for each in named if each.kind == kind] for kind in kinds)
+    bare, refined = ([entry.region for entry in named if entry.kind == kind] for kind in kinds)
     old = zip(fates(bare, refined_detections, shape), unmatched(bare, refined, shape), strict=True)
     rows: tuple[list[dict[str, Any]], ...] = (
         [{"fate": fate, "suppressed": int(alone)} for fate, alone in old],
@@ -173,8 +177,8 @@ def _changes(
     )
     return {
         (kind, number): row
-        for kind, each in zip(kinds, rows, strict=True)
-        for number, row in enumerate(each, start=1)
+        for kind, kind_rows in zip(kinds, rows, strict=True)
+        for number, row in enumerate(kind_rows, start=1)
     }
 
 

@@ -29,6 +29,8 @@ KIND_NAMES = {
 
 @dataclass(frozen=True)
 class PairedContrast:
+    """Two kinds of region, in the patients who have both."""
+
     patients: int
     difference: Estimate
     """The mean of the first kind's ratio less the second's."""

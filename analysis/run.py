@@ -27,6 +27,8 @@ _NUMERIC = ("label", "score", "flagged", "bare_score", "bare_flagged", "phantom"
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """A finished run."""
+
     folder: Path
     header: RunHeader
     cases: pd.DataFrame

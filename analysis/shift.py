@@ -110,7 +110,7 @@ def _compare_scores(stored: Mapping[str, float], scores: Sequence[float]) -> dic
 def _changes(sequence: str, signal: Mapping[str, Mapping[str, Any]]) -> str:
     found = {measure: signal.get(f"{sequence}_{measure}") for measure in _MEASURES}
     return ", ".join(
-        f"{name} {each['ratio'] - 1:+.0%}" for name, each in found.items() if each and each["moved"]
+        f"{name} {change['ratio'] - 1:+.0%}" for name, change in found.items() if change and change["moved"]
     )
 
 

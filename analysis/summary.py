@@ -60,6 +60,7 @@ def summarise_run(folder: Path) -> dict[str, Any]:
 
 
 def score_maps(run: Run) -> MapResults:
+    """Match each scored case's maps to its lesions."""
     results = MapResults({model: [] for model in run.models}, {model: [] for model in run.models})
     for case_id in run.scored.index:
         study = run.study(case_id)
@@ -86,13 +87,16 @@ def _shares_in_field(study: PreparedStudy, scan_lesion: np.ndarray) -> list[floa
     """For each lesion, the share of it that the model was shown."""
     return [
         float(
-            study.scan_grid.cropped(each.box).take(study.inside, study.grid, nearest=True)[each.mask].mean()
+            study.scan_grid.cropped(lesion.box)
+            .take(study.inside, study.grid, nearest=True)[lesion.mask]
+            .mean()
         )
-        for each in lesions(scan_lesion)
+        for lesion in lesions(scan_lesion)
     ]
 
 
 def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
+    """The content of `metrics.json`."""
     processed, scored = run.cases["status"] == "ok", run.scored
     labels, unlabelled = scored["label"], int((processed & run.cases["label"].isna()).sum())
     summary = {
@@ -187,12 +191,14 @@ def _evidence_lines(evidence: dict[str, Any]) -> list[str]:
 
 
 def thresholds_in_words(threshold: float, bare_threshold: float) -> str:
+    """The model's, and its backbone's where that differs."""
     return f"{threshold:.4g}" + (
         f" ({bare_threshold:.4g} for the backbone)" if bare_threshold != threshold else ""
     )
 
 
 def format_summary(summary: dict[str, Any]) -> str:
+    """`metrics.json` as a table for the console."""
     counts, models = summary["counts"], summary["models"]
     headings = {"bare": "backbone", "model": "refined"} if "bare" in models else {"model": "model"}
     lines = [

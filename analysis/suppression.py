@@ -27,7 +27,7 @@ def unmatched(regions: list[Region], others: list[Region], shape: tuple[int, ...
 
 def fates(before: list[Region], after: list[Region], shape: tuple[int, ...]) -> list[str]:
     """What became of each of the backbone's regions, by the refined model's detections that overlap it."""
-    volume, sizes = numbered(after, shape), np.array([0, *(each.size for each in after)])
+    volume, sizes = numbered(after, shape), np.array([0, *(region.size for region in after)])
     remains = (sizes[np.unique(region.values(volume))].sum() for region in before)
     return [
         GONE if not left else SHRUNK if left < region.size else KEPT
@@ -38,13 +38,14 @@ def fates(before: list[Region], after: list[Region], shape: tuple[int, ...]) -> 
 def cosine_similarity(first: ArrayLike, second: ArrayLike) -> np.ndarray:
     """The cosine between contrast vectors along the last axis; NaN where one has a gap or no length."""
     first, second = np.asarray(first, dtype=float), np.asarray(second, dtype=float)
-    lengths = [np.linalg.norm(each, axis=-1) for each in (first, second)]
+    lengths = [np.linalg.norm(vectors, axis=-1) for vectors in (first, second)]
     return (first * second).sum(axis=-1) / np.where(
         np.minimum(*lengths) < 1e-9, np.nan, np.multiply(*lengths)
     )
 
 
 def tier_cuts(cosines: pd.Series) -> np.ndarray:
+    """The cosines that part the low, mid and high thirds."""
     if cosines.isna().all():
         raise UndefinedError("no false positive shares a case with a lesion")
     return np.nanpercentile(cosines, [33.333, 66.667])
@@ -61,6 +62,7 @@ def similarity_tiers(cosines: pd.Series) -> pd.Series:
 
 
 def size_classes(volumes_mm3: pd.Series) -> pd.Series:
+    """Each volume's class, by name."""
     return pd.cut(volumes_mm3, _SIZE_EDGES_MM3, labels=_SIZE_NAMES, right=False)
 
 

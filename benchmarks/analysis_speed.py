@@ -66,7 +66,9 @@ def contrast_job() -> Job:
 
     def ours() -> list[list[float | None]]:
         regions = false_positives(probability, lesion, 0.5, 10)
-        return [list(contrasts(signals, each, ring(each, gland, VOXEL_MM)).values()) for each in regions]
+        return [
+            list(contrasts(signals, region, ring(region, gland, VOXEL_MM)).values()) for region in regions
+        ]
 
     return Job(f"Regions, rings and contrasts ({len(ours())} regions)", baseline, ours)
 
@@ -148,13 +150,13 @@ def rows(repeats: int) -> Iterator[list[str]]:
         theirs, ours = compare(
             partial(side, build, "baseline"), partial(side, build, "ours"), repeats=repeats
         )
-        result, expected = (np.array(each.result, dtype=float) for each in (ours, theirs))
+        result, expected = (np.array(timing.result, dtype=float) for timing in (ours, theirs))
         np.testing.assert_allclose(result, expected, rtol=0, atol=job.tolerance, err_msg=job.name)
         yield [
             job.name,
-            *(f"{1000 * each.seconds:.1f}" for each in (theirs, ours)),
+            *(f"{1000 * timing.seconds:.1f}" for timing in (theirs, ours)),
             f"{theirs.seconds / ours.seconds:.0f}x",
-            *(f"{each.peak_mb:.0f}" for each in (theirs, ours)),
+            *(f"{timing.peak_mb:.0f}" for timing in (theirs, ours)),
         ]
 
 

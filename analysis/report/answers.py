@@ -16,6 +16,8 @@ from analysis.suppression import GONE, KEPT, SHRUNK
 
 @dataclass(frozen=True)
 class Answer:
+    """One card. Its `tone` is "good", "bad", "plain" or "unsure"."""
+
     question: str
     verdict: str
     detail: str
@@ -23,10 +25,12 @@ class Answer:
 
 
 def answers(series: Series) -> list[Answer]:
+    """A series' cards, in the page's order."""
     return [_head(series) if series.refined else _detection(series), false_positives(series)]
 
 
 def counted(number: int, noun: str) -> str:
+    """Such as "1 patient" or "2 patients"."""
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
@@ -86,10 +90,11 @@ def judge_head(question: str, result: Comparison | UndefinedError, basis: str) -
 
 
 def false_positives(series: Series) -> Answer:
+    """Whether their contrast is nearer that of cancer or of benign tissue."""
     question = "What do the false positives resemble?"
     regions, counts = series.regions, series.regions["region"].value_counts()
-    levels = " or ".join(sorted({f"{each.region_thresholds['model']:.3g}" for each in series.runs}))
-    if all(len(each.run.scored) == each.maps.positive_without_mask for each in series.runs):
+    levels = " or ".join(sorted({f"{measured.region_thresholds['model']:.3g}" for measured in series.runs}))
+    if all(len(measured.run.scored) == measured.maps.positive_without_mask for measured in series.runs):
         detail = (
             "No processed case has a lesion mask or a negative label, so no detection is known to be false."
         )
@@ -121,7 +126,7 @@ def false_positives(series: Series) -> Answer:
 def _changes(regions: pd.DataFrame) -> str:
     """What a head did to its backbone's false positives; nothing where there were none to change."""
     fates, new = regions["fate"].value_counts(), regions["created"].sum()
-    gone, shrunk, kept = (fates.get(each, 0) for each in (GONE, SHRUNK, KEPT))
+    gone, shrunk, kept = (fates.get(fate, 0) for fate in (GONE, SHRUNK, KEPT))
     if not gone + shrunk + kept + new:
         return ""
     return (

@@ -54,17 +54,19 @@ def _comparison_cells(result: Comparison | UndefinedError) -> dict[str, Any]:
 
 
 def matched(series: Series) -> Table:
+    """The head against its backbone at matched sensitivity."""
     results = {series.runs[0].name: series.head_effect}
     caption = "From backbone to refined model. " + _MATCHED.format(series.options.sensitivity)
     if len(series.runs) > 1:
         seeds = series.head_effect_by_seed
-        results = dict(zip([each.name for each in series.runs], seeds, strict=True))
+        results = dict(zip([measured.name for measured in series.runs], seeds, strict=True))
         results["All seeds"] = series.head_effect
     rows = [{"Run": name} | _comparison_cells(result) for name, result in results.items()]
     return Table("matched-sensitivity", "The head at matched sensitivity", caption, rows)
 
 
 def at_threshold(series: Series) -> Table:
+    """The head against its backbone at the run's thresholds."""
     result = series.head_effect
     changes: Any = [result] * 2
     if isinstance(result, Comparison):
@@ -81,6 +83,7 @@ def at_threshold(series: Series) -> Table:
 
 
 def baselines(series: Series) -> Table:
+    """The head beside moving the threshold, and beside rescaling the scores."""
     methods: dict[str, tuple[str, Callable[..., Scaling] | None]] = {
         "Threshold sweep": ("bare_score", None),
         "Temperature scaling": ("bare_score", fit_temperature),
@@ -88,9 +91,9 @@ def baselines(series: Series) -> Table:
         "Refinement head": ("score", None),
     }
 
-    def measure(each: MeasuredRun, cases: pd.DataFrame, method: str) -> dict[str, float]:
+    def measure(measured: MeasuredRun, cases: pd.DataFrame, method: str) -> dict[str, float]:
         column, fit = methods[method]
-        scaling, tune = Scaling(), each.run.tune_scores()
+        scaling, tune = Scaling(), measured.run.tune_scores()
         if fit:
             if tune is None:
                 raise UndefinedError("the run holds no tune.csv to fit a scaling on")
@@ -106,8 +109,8 @@ def baselines(series: Series) -> Table:
     rows = []
     for method in methods:
         seeds = [
-            attempt(measure, each, cases, method)
-            for each, cases in zip(series.runs, series.paired, strict=True)
+            attempt(measure, measured, cases, method)
+            for measured, cases in zip(series.runs, series.paired, strict=True)
         ]
         cells = {
             name: over_seeds([seed if isinstance(seed, UndefinedError) else seed[name] for seed in seeds])
@@ -133,13 +136,16 @@ def suppression_groups(series: Series) -> tuple[pd.DataFrame, dict[str, pd.Serie
 
 def _fates(series: Series) -> Table:
     rows = [
-        {"Run": each.name}
+        {"Run": measured.name}
         | {
-            fate.capitalize(): int((each.regions["fate"] == fate).sum())
+            fate.capitalize(): int((measured.regions["fate"] == fate).sum())
             for fate in (suppression.GONE, suppression.SHRUNK, suppression.KEPT)
         }
-        | {"New": int(each.regions["created"].sum()), "Suppressed": int(each.regions["suppressed"].sum())}
-        for each in series.runs
+        | {
+            "New": int(measured.regions["created"].sum()),
+            "Suppressed": int(measured.regions["suppressed"].sum()),
+        }
+        for measured in series.runs
     ]
     caption = (
         "Each false positive of the backbone is gone, shrunk or kept. A new one overlaps none of them. "
@@ -149,6 +155,7 @@ def _fates(series: Series) -> Table:
 
 
 def suppression_tables(series: Series) -> list[Table]:
+    """What became of the backbone's false positives."""
     regions, groupings = suppression_groups(series)
     tables, tests = [_fates(series)], []
     for name, groups in groupings.items():
@@ -185,7 +192,9 @@ def between_models(everything: list[Series]) -> Table:
     for first, second in combinations(everything, 2):
         scenarios = {series.first.header.scenario for series in (first, second)}
         if len(scenarios) == 1 and same_cohort(first.first, second.first):
-            tables = pair_cases({str(each.run.folder): each.run.cases for each in first.runs + second.runs})
+            tables = pair_cases(
+                {str(measured.run.folder): measured.run.cases for measured in first.runs + second.runs}
+            )
             scores = np.split(np.array([table["score"] for table in tables]), [len(first.runs)])
             cases = tables[0]
             result = attempt(

@@ -11,6 +11,7 @@ from analysis.resemblance import ALL_SEQUENCES, paired_contrast, patient_contras
 
 
 def contrast(series: Series) -> Table:
+    """The median patient's ratios for each kind of region."""
     rows = []
     for kind, name in series.kinds.items():
         regions = series.regions[series.regions["region"] == kind]
@@ -36,6 +37,7 @@ def contrast(series: Series) -> Table:
 
 
 def resemblance(series: Series) -> Table:
+    """How much nearer cancer than benign tissue the false positives are."""
     rows: list[dict[str, Any]] = []
     for model, result in series.resemblance.items():
         named = {"Region": series.kinds[FALSE_POSITIVE_KINDS[model]]}
@@ -53,6 +55,7 @@ def resemblance(series: Series) -> Table:
 
 
 def paired_tests(series: Series) -> Table:
+    """Kinds of region against each other, within patients."""
     suspects = [FALSE_POSITIVE_KINDS[model] for model in series.models]
     pairs = [(kind, other) for kind in suspects for other in ("lesion", "benign", "control")]
     rows: list[dict[str, Any]] = []

@@ -26,15 +26,16 @@ def _metric(measured: MeasuredRun, model: str, metric: str) -> float | Undefined
 
 
 def cohort(series: Series) -> Table:
+    """Each run's counts of cases."""
     counted = ("cases", "positive", "negative", "lesions", "failed", "unlabelled", "seen")
     rows = [
         {
-            "Run": each.name,
-            "Threshold": thresholds_in_words(each.run.threshold, each.run.bare_threshold),
-            "Patients": each.run.cases["patient_id"].nunique(),
+            "Run": measured.name,
+            "Threshold": thresholds_in_words(measured.run.threshold, measured.run.bare_threshold),
+            "Patients": measured.run.cases["patient_id"].nunique(),
         }
-        | {name.capitalize(): each.summary["counts"].get(name, 0) for name in counted}
-        for each in series.runs
+        | {name.capitalize(): measured.summary["counts"].get(name, 0) for name in counted}
+        for measured in series.runs
     ]
     caption = (
         "A case is one study. Those that failed, are unlabelled or were seen in training are in no metric."
@@ -43,20 +44,22 @@ def cohort(series: Series) -> Table:
 
 
 def failures(series: Series) -> Table:
+    """The cases that failed, with the reason less its paths."""
     rows = [
-        {"Run": each.name, "Case": case_id, "Reason": without_paths(reason)}
-        for each in series.runs
-        for case_id, reason in each.run.cases["reason"][each.run.cases["status"] != "ok"].items()
+        {"Run": measured.name, "Case": case_id, "Reason": without_paths(reason)}
+        for measured in series.runs
+        for case_id, reason in measured.run.cases["reason"][measured.run.cases["status"] != "ok"].items()
     ]
     caption = "These were neither flagged nor cleared. The run's cases.csv names the files."
     return Table("failures", "Cases that failed", caption, rows)
 
 
 def performance(series: Series) -> Table:
+    """The headline metrics."""
     rows = [
         {"Metric": name}
         | {
-            heading: over_seeds([_metric(each, model, metric) for each in series.runs])
+            heading: over_seeds([_metric(measured, model, metric) for measured in series.runs])
             for model, heading in series.models.items()
         }
         for metric, name in METRIC_NAMES.items()
@@ -69,16 +72,19 @@ def performance(series: Series) -> Table:
 
 
 def performance_by_seed(series: Series) -> Table:
+    """The headline metrics of each run."""
     rows = [
-        {"Run": each.name, "Model": heading}
-        | {name: _metric(each, model, metric) for metric, name in METRIC_NAMES.items()}
-        for each in series.runs
+        {"Run": measured.name, "Model": heading}
+        | {name: _metric(measured, model, metric) for metric, name in METRIC_NAMES.items()}
+        for measured in series.runs
         for model, heading in series.models.items()
     ]
     return Table("performance-by-seed", "Performance by seed", "", rows if len(series.runs) > 1 else [])
 
 
 def sweep(series: Series) -> Table:
+    """Specificity at fixed sensitivities."""
+
     def point(scores: Any, target: float, name: str) -> float:
         return metrics.matched_point(metrics.operating_curve(scores, series.cases["label"]), target)[name]
 
@@ -102,6 +108,8 @@ def sweep(series: Series) -> Table:
 
 
 def predictive_values(series: Series) -> Table:
+    """PPV and NPV at the chosen prevalence."""
+
     def values(flagged: Any) -> list[float | UndefinedError]:
         labels = series.cases["label"]
         rates = metrics.sensitivity(flagged, labels), metrics.specificity(flagged, labels)
@@ -114,7 +122,7 @@ def predictive_values(series: Series) -> Table:
     rows = []
     for model, heading in series.models.items():
         seeds = [attempt(values, flagged) for flagged in series.column("flagged", model)]
-        pairs = [[each, each] if isinstance(each, UndefinedError) else each for each in seeds]
+        pairs = [[pair, pair] if isinstance(pair, UndefinedError) else pair for pair in seeds]
         ppv, npv = (over_seeds(list(column)) for column in zip(*pairs, strict=True))
         rows.append({"Model": heading, "PPV": ppv, "NPV": npv})
     caption = (
@@ -124,6 +132,7 @@ def predictive_values(series: Series) -> Table:
 
 
 def strata(series: Series) -> list[Table]:
+    """A table for each manifest column that may be shown."""
     cases = pd.concat(series.paired)
     headings = {"false_positives": "False positives", **{name: name.upper() for name in SEQUENCES}}
     headings |= {f"bare_{name}": f"Backbone {name}" for name in ("sensitivity", "specificity")}

@@ -24,11 +24,13 @@ def comparable(first: Series, second: Series) -> bool:
 
 
 def label(series: Series, shown: list[Series]) -> str:
+    """The variant's name, numbered if several results are shown."""
     name = series.variant.replace("_", "-")
     return f"{series.number}: {name}" if len(shown) > 1 else name
 
 
 def metric(series: Series, name: str) -> OverSeeds | UndefinedError:
+    """One evidence metric over the seeds."""
     return over_seeds([seed[name] for seed in series.evidence_metrics])
 
 
@@ -39,8 +41,8 @@ def variants(shown: list[Series]) -> Table:
         mae = metric(series, "mae")
         row: dict[str, Any] = {"Variant": label(series, shown), "Seeds": len(series.runs)}
         row |= {"Overall MAE": mae, "Macro-F1": metric(series, "macro_f1")}
-        plain = (each for each in shown if each.variant == VARIANTS[0] and comparable(each, series))
-        base = next((metric(each, "mae") for each in plain if each is not series), None)
+        plain = (other for other in shown if other.variant == VARIANTS[0] and comparable(other, series))
+        base = next((metric(other, "mae") for other in plain if other is not series), None)
         if isinstance(base, OverSeeds) and isinstance(mae, OverSeeds) and base.mean:
             row |= {"MAE less mask-only": mae.mean - base.mean, "Relative change": mae.mean / base.mean - 1}
         rows.append(row)
@@ -53,6 +55,7 @@ def variants(shown: list[Series]) -> Table:
 
 
 def targets(series: Series) -> Table:
+    """The error of each predicted contrast."""
     rows = [
         {
             "Contrast": target_name(name),
@@ -66,6 +69,7 @@ def targets(series: Series) -> Table:
 
 
 def by_region(series: Series) -> Table:
+    """The evidence for each kind of region."""
     rows = []
     for name, words in METRIC_NAMES.items():
         seeds = [seed[name] for seed in series.evidence_metrics]

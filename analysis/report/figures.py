@@ -50,6 +50,8 @@ _UNIT_RANGE = (-0.03, 1.03)
 
 @dataclass(frozen=True)
 class Figure:
+    """An SVG picture. `name` is its file's stem."""
+
     name: str
     title: str
     caption: str
@@ -62,6 +64,7 @@ def styled() -> Any:
 
 
 def new_panels(count: int, height: float = 3.2, **shared: Any) -> tuple[Canvas, list[Axes]]:
+    """A canvas as wide as the page, with a row of axes."""
     canvas = Canvas(figsize=(10, height), layout="constrained")
     return canvas, list(canvas.subplots(1, count, squeeze=False, **shared)[0])
 
@@ -71,6 +74,7 @@ def _svg(canvas: Canvas, shown: list[Series]) -> str:
 
 
 def svg_of(canvas: Canvas, synthetic: bool) -> str:
+    """The canvas as SVG, labelled if it shows `synthetic` results."""
     if synthetic:
         canvas.suptitle(
             PHANTOM_LABEL,
@@ -91,20 +95,21 @@ def _say_why(axes: Axes, reason: object) -> None:
 
 
 def curves(series: Series) -> Figure:
+    """The ROC and FROC curves."""
     canvas, (cases, lesions) = new_panels(2, 3.8)
     for model, name in series.models.items():
         line: dict[str, Any] = {"color": COLOURS[model], "lw": 1.8 if len(series.runs) == 1 else 1.1}
-        for each in series.runs:
-            scored, prefix = each.run.scored, each.run.models[model]
+        for measured in series.runs:
+            scored, prefix = measured.run.scored, measured.run.models[model]
             curve = attempt(metrics.operating_curve, scored[f"{prefix}score"], scored["label"])
             if not isinstance(curve, UndefinedError):
                 cases.plot(
                     curve["specificity"],
                     curve["sensitivity"],
-                    label=name if each is series.runs[0] else None,
+                    label=name if measured is series.runs[0] else None,
                     **line,
                 )
-                point = each.summary["models"][model]
+                point = measured.summary["models"][model]
                 cases.plot(
                     point["specificity"],
                     point["sensitivity"],
@@ -114,7 +119,7 @@ def curves(series: Series) -> Figure:
                     ms=8,
                     zorder=3,
                 )
-            froc = attempt(picai.froc, each.maps.matches[model])
+            froc = attempt(picai.froc, measured.maps.matches[model])
             if not isinstance(froc, UndefinedError):
                 rates, found = [0, *froc["false_positives_per_case"]], [0, *froc["lesion_sensitivity"]]
                 lesions.plot([*rates, max(rates[-1], 1)], [*found, found[-1]], drawstyle="steps-post", **line)
@@ -180,6 +185,7 @@ def contrasts(shown: list[Series]) -> Figure:
 
 
 def head(series: Series) -> Figure:
+    """Scores before and after the head, and which false positives it suppressed."""
     canvas, (scores, *bars) = new_panels(3)
     for label, kind, name in ((0, "benign", "No cancer"), (1, "lesion", "Cancer")):
         chosen = series.cases["label"].to_numpy() == label
@@ -218,16 +224,17 @@ def head(series: Series) -> Figure:
 
 
 def seeds(series: Series) -> Figure:
+    """Each backbone's operating point, joined to that of its refined model."""
     canvas, (own, matched) = new_panels(2, 3.4)
-    for each, effect in zip(series.runs, series.head_effect_by_seed, strict=True):
+    for measured, effect in zip(series.runs, series.head_effect_by_seed, strict=True):
         if isinstance(effect, UndefinedError):
             continue
-        points = [each.summary["models"][model] for model in series.models]
+        points = [measured.summary["models"][model] for model in series.models]
         across, up = ([point[name] for point in points] for name in ("sensitivity", "specificity"))
         for axes, xs, ys in ((own, across, up), (matched, [0, 1], effect.specificity)):
             axes.plot(xs, ys, color="#c9ced4", lw=1, zorder=0)
             axes.scatter(xs, ys, c=[COLOURS[model] for model in series.models])
-            axes.annotate(each.name, (xs[1], ys[1]), xytext=(6, -3), textcoords="offset points", size=8)
+            axes.annotate(measured.name, (xs[1], ys[1]), xytext=(6, -3), textcoords="offset points", size=8)
     own.set(title="At the run's threshold", xlabel="Sensitivity", ylabel="Specificity", ylim=_UNIT_RANGE)
     own.set_xlim(min(own.get_xlim()[0], 0.8), _UNIT_RANGE[1])
     matched.set(title="At matched sensitivity", ylabel="Specificity", xlim=(-0.4, 1.5), ylim=_UNIT_RANGE)
@@ -239,6 +246,7 @@ def seeds(series: Series) -> Figure:
 
 
 def evidence(series: Series, rows: pd.DataFrame) -> Figure:
+    """Each patient's evidence, by kind of region."""
     canvas, (axes,) = new_panels(1, 2.6)
     _strips(axes, [(name, kind, patient_evidence(rows, kind)) for kind, name in series.kinds.items()])
     axes.set(xlabel="Evidence, 1 - P(benign)", xlim=_UNIT_RANGE)
@@ -262,8 +270,8 @@ def variants(shown: list[Series]) -> Figure:
 def _errors_by_seed(axes: Axes, shown: list[Series]) -> None:
     points = [
         {
-            each.name: found["mae"]
-            for each, found in zip(series.runs, series.evidence_metrics, strict=True)
+            measured.name: found["mae"]
+            for measured, found in zip(series.runs, series.evidence_metrics, strict=True)
             if not isinstance(found["mae"], UndefinedError)
         }
         for series in shown

@@ -17,6 +17,8 @@ from analysis.suppression import GONE
 
 @dataclass(frozen=True)
 class Exhibit:
+    """One region's picture."""
+
     region: dict[Any, Any]
     """Its row of the region table."""
     slices: dict[str, bytes]
@@ -40,7 +42,7 @@ def gallery(series: Series) -> list[Exhibit]:
     gone = ranked[ranked["fate"] == GONE].drop_duplicates("case_id")
     room = series.options.gallery
     remaining = remaining.head(room - min(len(gone), room // 3))
-    runs = {each.name: each for each in series.runs}
+    runs = {measured.name: measured for measured in series.runs}
     chosen = pd.concat([remaining, gone]).head(room)
     return [_exhibit(runs[row["run"]], row) for row in chosen.to_dict("records")]
 

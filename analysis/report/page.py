@@ -27,6 +27,8 @@ _LINKED_FILE = re.compile(r'<a download href="((?:tables|figures)/[\w-]+\.(?:csv
 
 @dataclass(frozen=True)
 class Section:
+    """Tables and figures under one heading."""
+
     title: str
     prefix: str
     """What its files' names start with."""
@@ -154,7 +156,9 @@ def files_of(
 
 
 def _measurements(series: Series) -> dict[str, pd.DataFrame]:
-    by_case = pd.concat([case_contrasts(each.regions).assign(run=each.name) for each in series.runs])
+    by_case = pd.concat(
+        [case_contrasts(measured.regions).assign(run=measured.name) for measured in series.runs]
+    )
     return {
         f"tables/{series.number}-regions.csv": series.regions,
         f"tables/{series.number}-case-contrast.csv": by_case,
@@ -165,11 +169,11 @@ def _notes(series: Series) -> list[str]:
     """What the results leave out."""
     several = len(series.runs) > 1
     notes = [
-        f"{each.name.capitalize()}. {note}" if several else note
-        for each in series.runs
-        for note in caveats(each.summary["counts"])
+        f"{measured.name.capitalize()}. {note}" if several else note
+        for measured in series.runs
+        for note in caveats(measured.summary["counts"])
     ]
-    if any(len(each.run.scored) != len(series.cases) for each in series.runs):
+    if any(len(measured.run.scored) != len(series.cases) for measured in series.runs):
         notes.append(f"Comparisons use the {len(series.cases)} labelled cases that every seed processed.")
     return notes
 
@@ -180,6 +184,7 @@ def _data_uri(content: bytes | str, media_type: str) -> str:
 
 
 def render(template: str, **context: object) -> str:
+    """Fill a template, in which users' text stays text."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("analysis.report", "templates"),
         autoescape=True,

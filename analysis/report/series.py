@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Options:
+    """What the command line can set."""
+
     threshold: float | None = None
     """The probability that outlines a false positive; see `region_thresholds`."""
     sensitivity: float = MATCHED_SENSITIVITY
@@ -46,6 +48,8 @@ class Options:
 
 @dataclass(frozen=True, eq=False)
 class MeasuredRun:
+    """A run with all that a report needs from its volumes."""
+
     run: Run
     maps: MapResults
     summary: dict[str, Any]
@@ -121,7 +125,7 @@ class Series:
     @cached_property
     def paired(self) -> list[pd.DataFrame]:
         """Each run's table of the labelled cases that every run processed."""
-        return pair_cases({str(each.run.folder): each.run.cases for each in self.runs})
+        return pair_cases({str(measured.run.folder): measured.run.cases for measured in self.runs})
 
     @property
     def cases(self) -> pd.DataFrame:
@@ -133,23 +137,31 @@ class Series:
 
     @cached_property
     def regions(self) -> pd.DataFrame:
-        return pd.concat([each.regions.assign(run=each.name) for each in self.runs], ignore_index=True)
+        return pd.concat(
+            [measured.regions.assign(run=measured.name) for measured in self.runs], ignore_index=True
+        )
 
     @cached_property
     def evidence(self) -> pd.DataFrame | None:
         """Every run's rows of `evidence.csv`, if every run has them."""
-        tables = [each.evidence.assign(run=each.name) for each in self.runs if each.evidence is not None]
+        tables = [
+            measured.evidence.assign(run=measured.name)
+            for measured in self.runs
+            if measured.evidence is not None
+        ]
         return pd.concat(tables, ignore_index=True) if len(tables) == len(self.runs) else None
 
     @cached_property
     def evidence_metrics(self) -> list[dict[str, Any]]:
         """By run."""
-        return [evidence_metrics(each.evidence) for each in self.runs if each.evidence is not None]
+        return [
+            evidence_metrics(measured.evidence) for measured in self.runs if measured.evidence is not None
+        ]
 
     @property
     def shifts(self) -> dict[str, bool]:
         """Each sentence that compares the scans with the training scans, and whether a sequence moved."""
-        shifts = filter(None, (each.run.header.shift for each in self.runs))
+        shifts = filter(None, (measured.run.header.shift for measured in self.runs))
         return {shift["summary"]: bool(shift["moved"]) for shift in shifts}
 
     def _head_effect(self, tables: list[pd.DataFrame]) -> Comparison | UndefinedError:
@@ -173,6 +185,7 @@ class Series:
 
 
 def load_series(folders: Sequence[Path], options: Options) -> list[Series]:
+    """Measure the runs, and group them."""
     runs = [Run.load(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
     if not runs:
         raise InputError("a report needs at least one run folder")
@@ -205,7 +218,7 @@ def _objective(run: Run) -> str | None:
 
 
 def _is_another_seed(run: Run, series: Series) -> bool:
-    seeds = [each.header.seed for each in (run, *(measured.run for measured in series.runs))]
+    seeds = [member.header.seed for member in (run, *(measured.run for measured in series.runs))]
     shared = ("model", "variant", "backbone", "scenario", "fold", "demo_weights", "min_volume_mm3")
     return (
         None not in seeds

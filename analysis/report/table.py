@@ -12,6 +12,8 @@ from analysis.significance import seed_summary
 
 
 class OverSeeds(NamedTuple):
+    """A mean with its deviation, which one seed does not have."""
+
     mean: float
     sd: float | None
 
@@ -37,6 +39,8 @@ def over_seeds(values: list[Any]) -> OverSeeds | UndefinedError:
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of cells by column heading. A row may lack some."""
+
     name: str
     """The CSV file's stem."""
     title: str
@@ -49,7 +53,7 @@ class Table:
 
     def repeated(self, number: int) -> int:
         """How many of a row's leading cells name the same group as the row above."""
-        cells = (list(self.rows[each].values())[: self.grouped] for each in (number, number - 1))
+        cells = (list(self.rows[place].values())[: self.grouped] for place in (number, number - 1))
         same = [ours == above for ours, above in zip(*cells, strict=True)]
         return [*same, False].index(False) if number else 0
 

@@ -93,12 +93,12 @@ def _with_data(plan: Plan, arguments: Namespace, out: Path, memo: FileMemo) -> P
         name, _, path = given.partition("=")
         if name not in external or not path:
             if len(external) != 1 or len(arguments.external_dir) > 1:
-                known = ", ".join(f"{each}=DATASET" for each in external) or "no external cohort"
+                known = ", ".join(f"{key}=DATASET" for key in external) or "no external cohort"
                 raise InputError(f"--external_dir {given}: this plan takes {known}")
             (name,), path = external, given
         external[name] = _cohort(path)
     options = {"--dataset_dir DATASET": dataset}
-    options |= {f"--external_dir {name}=DATASET": each for name, each in external.items()}
+    options |= {f"--external_dir {name}=DATASET": cohort for name, cohort in external.items()}
     missing = [option for option, cohort in options.items() if not (cohort.path or cohort.phantoms)]
     if missing and not arguments.dry_run:
         raise InputError(f"the plan {plan.name} needs its data: add {' '.join(missing)}")

@@ -51,6 +51,7 @@ class KeepBalancing(SchedulerPlugin):
 
 @contextmanager
 def connected(address: str | None, workers: int | None, jobs: int) -> Iterator[Client]:
+    """A client of the scheduler at `address`, or else of a local cluster."""
     with _remote(address) if address else _local(workers, jobs) as client:
         yield client
 
@@ -75,7 +76,7 @@ def visible_gpus() -> list[str]:
     import torch  # Not at the top: the user's own cluster needs none of it here.
 
     count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [each.strip() for each in named.split(",")][:count] if named else list(map(str, range(count)))
+    return [gpu.strip() for gpu in named.split(",")][:count] if named else list(map(str, range(count)))
 
 
 @contextmanager

@@ -55,7 +55,7 @@ class Field:
 
     def named_entries(self) -> dict[str, "Field"]:
         """Entries whose keys the user chose."""
-        return {self._child("(a key)", key).name(): each for key, each in self.entries().items()}
+        return {self._child("(a key)", key).name(): entry for key, entry in self.entries().items()}
 
     def with_defaults(self, defaults: dict[str, Any]) -> dict[str, "Field"]:
         return {key: self._child(key, value) for key, value in defaults.items()} | self.entries(defaults)
@@ -63,7 +63,7 @@ class Field:
     def listed(self, read: Callable[["Field"], Item], may_be_empty: bool = False) -> tuple[Item, ...]:
         """A single value stands for a list of one."""
         values = self.value if isinstance(self.value, list) else [self.value]
-        items = tuple(read(Field(each, self.file, self.place)) for each in values)
+        items = tuple(read(Field(item, self.file, self.place)) for item in values)
         if not items and not may_be_empty:
             raise self.error("is empty")
         for item, count in Counter(items).items():
@@ -103,6 +103,7 @@ class Field:
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
+    """The nearest known word, or the whole choice, for a message."""
     if guess := get_close_matches(word[:60].lower(), list(known), n=1):
         return f"Did you mean {guess[0]!r}?"
     return f"Choose from {', '.join(known)}" if known else "The plan defines none"

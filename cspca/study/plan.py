@@ -60,6 +60,8 @@ class Analysis:
 
 @dataclass(frozen=True)
 class Plan:
+    """The cohorts, analyses and settings of an experiment."""
+
     name: str
     source: Field
     dataset: Cohort
@@ -71,23 +73,24 @@ class Plan:
 
 
 def read_plan(name_or_file: str) -> Plan:
+    """A built-in plan by its name, or a JSON file."""
     file = BUILT_IN.get(name_or_file, Path(name_or_file).expanduser())
     if not file.exists():
         raise InputError(f"{file}: no such plan file. The built-in plans are {', '.join(BUILT_IN)}")
     source = Field.read(file)
     sections: dict[str, Any] = {key: {} for key in ("external", "networks", "settings", "analyses")}
     fields = source.with_defaults({"name": file.stem, "dataset": {"studies": 1500}} | sections)
-    external = {key: Cohort.parse(each) for key, each in _own_names(fields["external"], HELD_OUT).items()}
-    networks = {key: _network(each) for key, each in _own_names(fields["networks"], *_SECTIONS).items()}
+    external = {key: Cohort.parse(entry) for key, entry in _own_names(fields["external"], HELD_OUT).items()}
+    networks = {key: _network(entry) for key, entry in _own_names(fields["networks"], *_SECTIONS).items()}
     analyses = {
-        key: _analysis(each, (*PARAMETERS, *networks), tuple(external))
-        for key, each in fields["analyses"].named_entries().items()
+        key: _analysis(entry, (*PARAMETERS, *networks), tuple(external))
+        for key, entry in fields["analyses"].named_entries().items()
     }
     if not analyses:
         raise source.error('needs "analyses", such as {"first": {"folds": [0], "refinement": ["paper"]}}')
-    if (count := sum(each.most_jobs for each in analyses.values())) > MAX_JOBS:
+    if (count := sum(analysis.most_jobs for analysis in analyses.values())) > MAX_JOBS:
         raise source.error(f"asks for up to {count:,} jobs, which is over the limit of {MAX_JOBS:,}")
-    for unused in external.keys() - {key for each in analyses.values() for key in each.external}:
+    for unused in external.keys() - {key for analysis in analyses.values() for key in analysis.external}:
         raise fields["external"].error(f'has {unused!r}, which no analysis lists under its own "external"')
     settings = fields["settings"].entries((*_SECTIONS, *networks))
     dataset = Cohort.parse(fields["dataset"])
@@ -115,12 +118,12 @@ def _analysis(field: Field, backbones: tuple[str, ...], external: tuple[str, ...
     fields = field.with_defaults(_ANALYSIS_DEFAULTS)
 
     def chosen(key: str, known: tuple[str, ...]) -> tuple[str, ...]:
-        return fields[key].listed(lambda each: each.choice(known), may_be_empty=key != "backbones")
+        return fields[key].listed(lambda entry: entry.choice(known), may_be_empty=key != "backbones")
 
     analysis = Analysis(
         backbones=chosen("backbones", backbones),
-        folds=fields["folds"].listed(lambda each: each.whole_number(0, 999)),
-        seeds=fields["seeds"].listed(lambda each: each.whole_number(0, 2**32 - 1)),
+        folds=fields["folds"].listed(lambda entry: entry.whole_number(0, 999)),
+        seeds=fields["seeds"].listed(lambda entry: entry.whole_number(0, 2**32 - 1)),
         heads=chosen("refinement", tuple(RECIPE_CONFIGS)) + chosen("evidence", VARIANTS),
         scenarios=chosen("scenarios", SCENARIOS),
         external=chosen("external", external),

@@ -9,8 +9,9 @@ from cspca.study.store import Outcome
 
 
 def progress_line(job: Job, jobs: list[Job], outcomes: dict[str, Outcome], workers: int) -> str:
+    """What to print when a job ends."""
     outcome = outcomes[job.name]
-    done = sum(each.status == "done" for each in outcomes.values())
+    done = sum(result.status == "done" for result in outcomes.values())
     left = seconds_left(jobs, outcomes, workers)
     ahead = "time left unknown" if left is None else f"about {_clock(left)} left"
     return f"[{done}/{len(jobs)} done, {ahead}] {job.name} {_what_happened(job, outcome)}"
@@ -37,7 +38,9 @@ def seconds_left(jobs: list[Job], outcomes: dict[str, Outcome], workers: int) ->
         return 0
     if ("train",) not in means and any(job.kind == "train" for job in remaining):
         return None
-    expected = [next((means[each] for each in _likenesses(job) if each in means), 0) for job in remaining]
+    expected = [
+        next((means[likeness] for likeness in _likenesses(job) if likeness in means), 0) for job in remaining
+    ]
     return max(sum(expected) / max(1, workers), *expected)
 
 

@@ -25,6 +25,8 @@ from cspca.study.store import RUN, WEIGHTS
 
 
 class Result(NamedTuple):
+    """The files that show a job to be finished, and the studies that it left out."""
+
     outputs: list[Path]
     failed_studies: list[str]
 

@@ -21,6 +21,8 @@ _RECEIPT = "done.json"
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a job ended."""
+
     status: str
     """"done", "failed" or "blocked"."""
     reason: str = ""

@@ -22,6 +22,7 @@ def refuse_foreign_files(out: Path) -> None:
 
 
 def write_summary(out: Path, plan: Plan, jobs: list[Job], outcomes: dict[str, Outcome]) -> None:
+    """Write `study.json`."""
     records = [_record(job, outcomes[job.name]) for job in jobs]
     ExperimentRecord(name=plan.name, plan=plan.source.value, jobs=records).write(out)
 

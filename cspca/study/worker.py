@@ -37,6 +37,7 @@ class Call:
 
 
 def run_job(job: Job, call: Call, weights: Outcome | None, _prepared: Outcome | None) -> Outcome:
+    """Do a job unless it is done, or raise `JobFailedError`."""
     store = call.store
     if not store.jobs.is_dir():
         reason = f"the worker on {socket.gethostname()} cannot see {store.root}; use a shared file system"

@@ -26,15 +26,13 @@ _RARE_COUNTS = {
 
 def cohorts(experiment: Experiment) -> Table:
     """Each cohort's counts, as in the paper's Table 1."""
-    held_out = groups_by([each for each in experiment.observations if each.held_out], Fold="fold")
-    external = groups_by(
-        [each for each in experiment.observations if not each.held_out], Cohort="cohort_name"
-    )
+    held_out = groups_by([job for job in experiment.observations if job.held_out], Fold="fold")
+    external = groups_by([job for job in experiment.observations if not job.held_out], Cohort="cohort_name")
     rows = []
     for _, group in held_out + external:
         fold = f", fold {group[0].fold}" if group[0].held_out and group[0].fold is not None else ""
         cells = {"Patients": NO_RESULT}
-        if best := min(finished(group), key=lambda each: len(each.measured["left_out"]), default=None):
+        if best := min(finished(group), key=lambda job: len(job.measured["left_out"]), default=None):
             cells = {"Patients": best.measured["patients"]}
             cells |= {heading: best.summary["counts"][name] for name, heading in _COUNTS.items()}
             counts = best.summary["counts"]
@@ -49,10 +47,11 @@ def cohorts(experiment: Experiment) -> Table:
 
 
 def left_out(experiment: Experiment) -> Table:
+    """The studies that some evaluation could not score."""
     runs = Counter(
-        (each.cohort_name, case_id, without_paths(reason))
-        for each in finished(experiment.observations)
-        for case_id, reason in each.measured["left_out"].items()
+        (job.cohort_name, case_id, without_paths(reason))
+        for job in finished(experiment.observations)
+        for case_id, reason in job.measured["left_out"].items()
     )
     rows = [
         {"Cohort": cohort, "Study": case_id, "Runs": count, "Reason": reason}
@@ -74,6 +73,7 @@ def not_trained_on(experiment: Experiment) -> Table:
 
 
 def jobs(experiment: Experiment) -> list[Table]:
+    """Failed and blocked jobs, and the counts of all."""
     statuses = dict.fromkeys(["done", "failed", "blocked", *(job.status for job in experiment.jobs)])
     counts = [
         named | {status.capitalize(): sum(job.status == status for job in group) for status in statuses}
@@ -101,8 +101,8 @@ def shift_warnings(experiment: Experiment) -> list[str]:
     """By cohort, how many runs found the scans unlike their training scans, and what the first said."""
     warnings = []
     for named, group in groups_by(
-        [each for each in finished(experiment.observations) if each.ideal], Cohort="cohort_name"
+        [job for job in finished(experiment.observations) if job.ideal], Cohort="cohort_name"
     ):
-        if moved := [shift for each in group if (shift := each.measured["shift"]) and shift["moved"]]:
+        if moved := [shift for job in group if (shift := job.measured["shift"]) and shift["moved"]]:
             warnings.append(f"{named['Cohort']}, in {len(moved)} of {len(group)} runs. {moved[0]['summary']}")
     return warnings

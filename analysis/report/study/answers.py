@@ -19,8 +19,8 @@ def answers(
     jobs = next(iter(evidence.scopes(experiment).values()))
     backbones, scenarios = evidence.across_backbones(jobs), evidence.across_scenarios(jobs)
     resemblance = [
-        replace(false_positives(each.main), question=f"Contrast with the gland · {each.cohort}")
-        for each in close_ups
+        replace(false_positives(close_up.main), question=f"Contrast with the gland · {close_up.cohort}")
+        for close_up in close_ups
     ]
     found = {
         "Does the refinement head help, beyond moving the threshold?": _heads(experiment, effects),
@@ -31,18 +31,18 @@ def answers(
             *_variants(evidence.most_variants(experiment)),
         ],
     }
-    return {question: each for question, each in found.items() if each}
+    return {question: cards for question, cards in found.items() if cards}
 
 
 def _heads(experiment: Experiment, effects: Effects) -> list[Answer]:
     """Each analysis on its held-out folds, and each external cohort in the first analysis that has it."""
     found: dict[tuple[str, ...], tuple[str, list[Job]]] = {}
     for name, observations in experiment.analyses.items():
-        heads = [each for each in refinement.heads_of(observations) if each.ideal]
+        heads = [job for job in refinement.heads_of(observations) if job.ideal]
         for named, group in groups_by(heads, Cohort="cohort_name", Recipe="head_name"):
             key = (name if group[0].held_out else "", *named.values())
             found.setdefault(key, (f"{name} · {named['Cohort']} · {named['Recipe']} recipe", group))
-    ranked = sorted(found.values(), key=lambda each: not each[1][0].held_out)
+    ranked = sorted(found.values(), key=lambda entry: not entry[1][0].held_out)
     return [_head(question, effects, group) for question, group in ranked]
 
 
@@ -89,10 +89,10 @@ def _reproduction(jobs: list[Job], *fields: str) -> Answer:
 def _variants(observations: Sequence[Job]) -> list[Answer]:
     groups = evidence.by_variant(observations)
     means = {name: over_runs(evidence.values(jobs, "mae")) for name, jobs in groups.items()}
-    errors = {name: each.mean for name, each in means.items() if isinstance(each, OverSeeds)}
+    errors = {name: error.mean for name, error in means.items() if isinstance(error, OverSeeds)}
     if len(errors) < 2:
         return []
     best, second, *_ = sorted(errors, key=errors.__getitem__)
-    detail = f"Mean absolute error: {', '.join(f'{name} {show(each)}' for name, each in means.items())}."
+    detail = f"Mean absolute error: {', '.join(f'{name} {show(error)}' for name, error in means.items())}."
     detail += f" It is below {second} in {_runs(evidence.error_changes(groups[best], groups[second])[1])}."
     return [Answer("Which evidence head predicts contrast best?", best.capitalize(), detail, "plain")]

@@ -36,24 +36,28 @@ def _context(job: Job) -> int:
 
 
 def heads_of(observations: Sequence[Job]) -> list[Job]:
-    return [each for each in observations if each.bundle == EVIDENCE]
+    """The evaluations of evidence heads."""
+    return [job for job in observations if job.bundle == EVIDENCE]
 
 
 def with_most_context(observations: Sequence[Job]) -> list[Job]:
     """One observation for each trained backbone and setting: the planned variant with the most context."""
-    groups = grouped(heads_of(observations), lambda each: (each.checkpoint, each.setting))
+    groups = grouped(heads_of(observations), lambda job: (job.checkpoint, job.setting))
     return [max(group, key=_context) for group in groups.values()]
 
 
 def value(job: Job, metric: str) -> Any:
+    """An evidence metric of one run, or the reason why it has none."""
     return stored_metric(job.summary["evidence"], metric) if "evidence" in job.summary else _NO_EVIDENCE
 
 
 def values(jobs: Sequence[Job], metric: str) -> list[Any]:
-    return [value(each, metric) for each in finished(jobs)]
+    """The `value` of each job with a result."""
+    return [value(job, metric) for job in finished(jobs)]
 
 
 def above_benign(jobs: Sequence[Job], kind: str) -> Tally:
+    """In how many runs a kind of region has more evidence than benign tissue."""
     return tally(values(jobs, f"{kind}_above_benign"), len(jobs))
 
 
@@ -73,13 +77,14 @@ def _rows(jobs: Sequence[Job], **columns: str) -> list[dict[str, Any]]:
 
 
 def tables(observations: Sequence[Job]) -> list[Table]:
+    """By setting, backbone, fold and run."""
     jobs = with_most_context(observations)
-    held_out = [each for each in jobs if each.held_out]
-    ideal = [each for each in held_out if each.ideal]
+    held_out = [job for job in jobs if job.held_out]
+    ideal = [job for job in held_out if job.ideal]
     rows = _rows(held_out, Setting="setting")
     if len(rows) > 1:
         rows.append({"Setting": "Held out, all scenarios"} | _cells(held_out))
-    rows += _rows([each for each in jobs if not each.held_out], Setting="setting")
+    rows += _rows([job for job in jobs if not job.held_out], Setting="setting")
     caption = (
         f"Evidence is 1 - P(benign), from the {' or '.join(distinct(jobs, 'head_name'))} head. {_COUNTS}"
     )
@@ -97,8 +102,8 @@ def tables(observations: Sequence[Job]) -> list[Table]:
 
 def by_variant(observations: Sequence[Job]) -> dict[str, list[Job]]:
     """Those that are held out and ideal, from the least context to the most."""
-    jobs = [each for each in heads_of(observations) if each.held_out and each.ideal]
-    return grouped(sorted(jobs, key=_context), lambda each: each.head_name)
+    jobs = [job for job in heads_of(observations) if job.held_out and job.ideal]
+    return grouped(sorted(jobs, key=_context), lambda job: job.head_name)
 
 
 def most_variants(experiment: Experiment) -> list[Job]:
@@ -111,7 +116,7 @@ def error_changes(jobs: Sequence[Job], baselines: Sequence[Job]) -> tuple[list[A
     pairs = [(job, base) for job in jobs for base in baselines if job.checkpoint == base.checkpoint]
     changes = [difference(*values(pair, "mae")) for pair in pairs if len(finished(pair)) == 2]
     return changes, tally(
-        [each if isinstance(each, UndefinedError) else each < 0 for each in changes], len(pairs)
+        [change if isinstance(change, UndefinedError) else change < 0 for change in changes], len(pairs)
     )
 
 
@@ -143,9 +148,7 @@ def scopes(experiment: Experiment) -> dict[str, list[Job]]:
     """
     everything = with_most_context(experiment.observations)
     names = {name for name, jobs in experiment.analyses.items() if varying(heads_of(jobs), Fold="fold")}
-    crossed = with_most_context(
-        [each for each in experiment.observations if names.intersection(each.analyses)]
-    )
+    crossed = with_most_context([job for job in experiment.observations if names.intersection(job.analyses)])
     covers = all(
         set(distinct(crossed, key)) == set(distinct(everything, key)) for key in ("backbone", "setting")
     )
@@ -155,20 +158,21 @@ def scopes(experiment: Experiment) -> dict[str, list[Job]]:
 
 def across_backbones(jobs: Sequence[Job]) -> list[Job]:
     """The held-out runs on unperturbed scans."""
-    return [each for each in jobs if each.held_out and each.ideal]
+    return [job for job in jobs if job.held_out and job.ideal]
 
 
 def across_scenarios(jobs: Sequence[Job]) -> list[Job]:
     """The held-out runs of each trained backbone that met a perturbed scenario."""
-    perturbed = {each.checkpoint for each in jobs if each.held_out and not each.ideal}
-    return [each for each in jobs if each.held_out and each.checkpoint in perturbed]
+    perturbed = {job.checkpoint for job in jobs if job.held_out and not job.ideal}
+    return [job for job in jobs if job.held_out and job.checkpoint in perturbed]
 
 
 def totals(experiment: Experiment) -> Table:
+    """The counts over all analyses."""
     rows = []
     for scope, jobs in scopes(experiment).items():
         groups = {"Backbones": across_backbones(jobs), "Scenarios": across_scenarios(jobs)}
-        groups |= grouped((each for each in jobs if not each.held_out), lambda each: each.cohort_name)
+        groups |= grouped((job for job in jobs if not job.held_out), lambda job: job.cohort_name)
         rows += [
             {"Runs of": scope, "Across": name} | _cells(group) for name, group in groups.items() if group
         ]
@@ -179,16 +183,21 @@ def totals(experiment: Experiment) -> Table:
 def grids(jobs: Sequence[Job]) -> list[Table]:
     """Counts by backbone and fold, as in the paper's Table S-35backbones."""
     folds = sorted(distinct(jobs, "fold"), key=lambda fold: fold or 0)
-    groups = [*grouped(jobs, lambda each: each.backbone).items(), ("Total", list(jobs))] if jobs else []
+    groups = [*grouped(jobs, lambda job: job.backbone).items(), ("Total", list(jobs))] if jobs else []
 
     def row(name: str | None, group: list[Job], kind: str) -> dict[str, Any]:
-        cells = {fold: above_benign(each, kind) for fold, each in grouped(group, lambda j: j.fold).items()}
+        cells = {
+            fold: above_benign(runs, kind) for fold, runs in grouped(group, lambda job: job.fold).items()
+        }
         by_fold = {f"Fold {fold}": cells.get(fold) for fold in folds if fold is not None}
         return {"Backbone": name} | by_fold | {"All folds": above_benign(group, kind)}
 
     return [
         Table(
-            kind.replace("_", "-"), title, "Held out, ideal scenario.", [row(*each, kind) for each in groups]
+            kind.replace("_", "-"),
+            title,
+            "Held out, ideal scenario.",
+            [row(*group, kind) for group in groups],
         )
         for kind, title in DIRECTIONS.items()
     ]

@@ -60,6 +60,8 @@ class Job(JobRecord):
 
 @dataclass(frozen=True, eq=False)
 class Experiment:
+    """An experiment's jobs, with their runs' measurements."""
+
     folder: Path
     name: str
     jobs: list[Job]
@@ -69,7 +71,7 @@ class Experiment:
     """Each one's observations. The first is the primary analysis."""
 
     def any_run(self, flag: str) -> bool:
-        return any(each.summary[flag] for each in finished(self.observations))
+        return any(job.summary[flag] for job in finished(self.observations))
 
     @property
     def synthetic(self) -> bool:
@@ -77,6 +79,7 @@ class Experiment:
 
 
 def load_experiment(folder: Path) -> Experiment:
+    """Read the record, and measure any run that is not yet measured."""
     folder = folder.absolute()
     record = ExperimentRecord.read(folder)
     jobs = [_measured(Job.of(vars(job)), folder) for job in record.jobs]
@@ -86,9 +89,9 @@ def load_experiment(folder: Path) -> Experiment:
     names = dict.fromkeys([*has_heads, *(name for job in jobs for name in job.analyses)])
     analyses = {
         # An analysis without heads borrows other analyses' runs for their backbone's results alone.
-        name: [each if has_heads.get(name, True) else replace(each, bundle=None) for each in used]
+        name: [job if has_heads.get(name, True) else replace(job, bundle=None) for job in used]
         for name in names
-        if (used := [each for each in observations if name in each.analyses])
+        if (used := [job for job in observations if name in job.analyses])
     }
     return Experiment(folder, record.name, jobs, observations, analyses)
 
@@ -109,36 +112,39 @@ def _measured(job: Job, folder: Path) -> Job:
 def _in_order(observations: list[Job]) -> list[Job]:
     """Names keep the order in which the jobs first give them."""
     places = {
-        column: list(dict.fromkeys(getattr(each, column) for each in observations))
+        column: list(dict.fromkeys(getattr(job, column) for job in observations))
         for column in ("cohort", "scenario", "backbone", "head")
     }
 
-    def place(each: Job) -> tuple[Any, ...]:
-        cohort, scenario, backbone, head = (names.index(getattr(each, key)) for key, names in places.items())
-        setting = not each.held_out, cohort, not each.ideal, scenario
-        return *setting, backbone, each.fold or 0, each.seed or 0, head
+    def place(job: Job) -> tuple[Any, ...]:
+        cohort, scenario, backbone, head = (names.index(getattr(job, key)) for key, names in places.items())
+        setting = not job.held_out, cohort, not job.ideal, scenario
+        return *setting, backbone, job.fold or 0, job.seed or 0, head
 
     return sorted(observations, key=place)
 
 
 def finished(observations: Iterable[Job]) -> list[Job]:
-    return [each for each in observations if each.measured]
+    """Those with a result."""
+    return [job for job in observations if job.measured]
 
 
 def grouped(observations: Iterable[Job], key: Callable[[Job], Key]) -> dict[Key, list[Job]]:
+    """By `key`, in the order of first appearance."""
     groups: dict[Key, list[Job]] = {}
-    for each in observations:
-        groups.setdefault(key(each), []).append(each)
+    for job in observations:
+        groups.setdefault(key(job), []).append(job)
     return groups
 
 
 def distinct(observations: Iterable[Job], column: str) -> list[Any]:
-    return list(dict.fromkeys(getattr(each, column) for each in observations))
+    """An attribute's values, in the order of first appearance."""
+    return list(dict.fromkeys(getattr(job, column) for job in observations))
 
 
 def groups_by(observations: Sequence[Job], **columns: str) -> list[tuple[dict[str, Any], list[Job]]]:
     """Each group's leading cells and its observations. `columns` gives the attribute under each heading."""
-    groups = grouped(observations, lambda each: tuple(getattr(each, column) for column in columns.values()))
+    groups = grouped(observations, lambda job: tuple(getattr(job, column) for column in columns.values()))
     orders = [distinct(observations, column) for column in columns.values()]
     keys = sorted(
         groups, key=lambda key: [order.index(part) for order, part in zip(orders, key, strict=True)]
@@ -158,13 +164,15 @@ def tally(outcomes: Sequence[Any], planned: int) -> Tally:
 
 
 def defined(values: Sequence[Any]) -> list[Any]:
+    """Without the reasons that stand in for values."""
     return [value for value in values if not isinstance(value, UndefinedError)]
 
 
 def difference(first: Any, second: Any) -> Any:
     """The first less the second, or the reason why one has no value."""
     return (
-        next((each for each in (first, second) if isinstance(each, UndefinedError)), None) or first - second
+        next((value for value in (first, second) if isinstance(value, UndefinedError)), None)
+        or first - second
     )
 
 

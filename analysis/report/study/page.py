@@ -20,6 +20,8 @@ from analysis.report.table import Table, show
 
 @dataclass(frozen=True)
 class Chapter:
+    """A part of the page that the navigation names."""
+
     title: str
     description: str
     sections: list[Section]
@@ -38,7 +40,7 @@ def write_study_report(study_dir: Path, out: Path | None = None, options: Option
             *_close_ups(experiment, close_ups),
             _accounting(experiment),
         ]
-    chapters = [each for each in chapters if any(section.items for section in each.sections)]
+    chapters = [chapter for chapter in chapters if any(section.items for section in chapter.sections)]
     html = render(
         "study.html",
         experiment=experiment,
@@ -103,15 +105,15 @@ def _reproduction(experiment: Experiment) -> Chapter:
 
 def _close_ups(experiment: Experiment, close_ups: Sequence[CloseUp]) -> list[Chapter]:
     chapters = []
-    for each, stem in zip(close_ups, _stems(each.cohort for each in close_ups), strict=True):
+    for close_up, stem in zip(close_ups, _stems(close_up.cohort for close_up in close_ups), strict=True):
         prefix = f"primary-{stem}"
-        sections = [section_of("What the false positives look like", prefix, primary.contrast(each))]
+        sections = [section_of("What the false positives look like", prefix, primary.contrast(close_up))]
         sections += [
             section_of(f"What the {name} recipe changes", f"{prefix}-{recipe}", primary.suppression(series))
-            for (name, series), recipe in zip(each.recipes.items(), _stems(each.recipes), strict=True)
+            for (name, series), recipe in zip(close_up.recipes.items(), _stems(close_up.recipes), strict=True)
         ]
-        description = f"From the primary analysis, {next(iter(experiment.analyses))}: {each.description}."
-        chapters.append(Chapter(f"In depth: {each.cohort}", description, sections))
+        description = f"From the primary analysis, {next(iter(experiment.analyses))}: {close_up.description}."
+        chapters.append(Chapter(f"In depth: {close_up.cohort}", description, sections))
     return chapters
 
 

@@ -34,9 +34,9 @@ def gains(effects: Effects, heads: Sequence[Job], synthetic: bool) -> list[Figur
     """Each setting's gain, and each fold's when there are several."""
     if not finished(heads):
         return []
-    rows = grouped(heads, lambda each: each.setting)
+    rows = grouped(heads, lambda job: job.setting)
     folds = grouped(
-        (each for each in heads if each.held_out and each.ideal), lambda j: f"Held out, fold {j.fold}"
+        (job for job in heads if job.held_out and job.ideal), lambda job: f"Held out, fold {job.fold}"
     )
     if len(folds) > 1:
         rows = dict(list(rows.items())[:1]) | folds | rows
@@ -44,7 +44,7 @@ def gains(effects: Effects, heads: Sequence[Job], synthetic: bool) -> list[Figur
     colours = {name: _RECIPE_COLOURS[place % len(_RECIPE_COLOURS)] for place, name in enumerate(recipes)}
     canvas, panels = new_panels(2, 1.4 + len(rows) * (0.14 + 0.12 * len(recipes)), sharex=True, sharey=True)
     for row, jobs in enumerate(rows.values()):
-        for recipe, group in grouped(jobs, lambda each: each.head_name).items():
+        for recipe, group in grouped(jobs, lambda job: job.head_name).items():
             if isinstance(effect := effects.over_backbone(group).effect, UndefinedError):
                 continue
             height, colour = row - 0.4 + 0.8 * (recipes.index(recipe) + 0.5) / len(recipes), colours[recipe]
@@ -71,9 +71,10 @@ def gains(effects: Effects, heads: Sequence[Job], synthetic: bool) -> list[Figur
 
 
 def evidence_levels(jobs: Sequence[Job], synthetic: bool) -> list[Figure]:
+    """Each run's mean evidence, by backbone and by scenario."""
     splits = {
-        "By backbone": grouped(evidence.across_backbones(jobs), lambda each: str(each.backbone)),
-        "By scenario": grouped(evidence.across_scenarios(jobs), lambda each: str(each.scenario)),
+        "By backbone": grouped(evidence.across_backbones(jobs), lambda job: str(job.backbone)),
+        "By scenario": grouped(evidence.across_scenarios(jobs), lambda job: str(job.scenario)),
     }
     shown = {title: groups for title, groups in splits.items() if any(map(finished, groups.values()))}
     if not shown:

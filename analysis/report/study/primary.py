@@ -28,9 +28,9 @@ class CloseUp:
 
 def _first_fold(observations: Sequence[Job]) -> list[Job]:
     """The ideal observations of the first backbone and fold that gave a result."""
-    planned = [each for each in observations if each.ideal]
-    chosen = [(each.backbone, each.fold) for each in finished(planned)][:1]
-    return [each for each in planned if (each.backbone, each.fold) in chosen]
+    planned = [job for job in observations if job.ideal]
+    chosen = [(job.backbone, job.fold) for job in finished(planned)][:1]
+    return [job for job in planned if (job.backbone, job.fold) in chosen]
 
 
 def _place(job: Job) -> str:
@@ -39,12 +39,12 @@ def _place(job: Job) -> str:
 
 def close_ups(experiment: Experiment, options: Options) -> list[CloseUp]:
     """The primary analysis's, by cohort."""
-    groups = grouped(_first_fold(next(iter(experiment.analyses.values()), [])), lambda each: each.cohort_name)
+    groups = grouped(_first_fold(next(iter(experiment.analyses.values()), [])), lambda job: job.cohort_name)
     return [_close_up(experiment, options, name, group) for name, group in groups.items() if finished(group)]
 
 
 def _close_up(experiment: Experiment, options: Options, cohort: str, jobs: list[Job]) -> CloseUp:
-    heads = grouped(finished(jobs), lambda each: each.head_name)
+    heads = grouped(finished(jobs), lambda job: job.head_name)
     recipes = distinct(finished(refinement.heads_of(jobs)), "head_name")
     main = max([*recipes, *heads], key=lambda name: len(heads[name]))
     series = {name: _series(experiment, Series(1, options), heads[name]) for name in {*recipes, main}}
@@ -63,19 +63,21 @@ def _series(experiment: Experiment, series: Series, jobs: Sequence[Job]) -> Seri
 
 
 def contrast(close_up: CloseUp) -> list[Table | Figure]:
+    """What a close-up's false positives look like."""
     series = close_up.main
-    recipe = next((name for name, each in close_up.recipes.items() if each is series), None)
+    recipe = next((name for name, other in close_up.recipes.items() if other is series), None)
     table = contrast_tables.contrast(series)
     return [
         figures.contrasts([series]),
         replace(table, caption=f"{table.caption} Refined is by the {recipe} recipe.") if recipe else table,
         contrast_tables.resemblance(series),
         replace(contrast_tables.paired_tests(series), folded=True),
-        *(replace(each, folded=True) for each in detection_tables.strata(series)),
+        *(replace(split, folded=True) for split in detection_tables.strata(series)),
     ]
 
 
 def suppression(series: Series) -> list[Table | Figure]:
+    """What one recipe's head changes."""
     return [
         *comparison_tables.suppression_tables(series),
         comparison_tables.baselines(series),
@@ -87,7 +89,7 @@ def suppression(series: Series) -> list[Table | Figure]:
 def prediction(experiment: Experiment, options: Options, observations: Sequence[Job]) -> list[Table | Figure]:
     """The evidence variants' errors on one fold, as in the paper's Figure 3."""
     jobs = finished(_first_fold(evidence.heads_of(observations)))
-    groups = evidence.by_variant([each for each in jobs if "evidence" in each.summary]).values()
+    groups = evidence.by_variant([job for job in jobs if "evidence" in job.summary]).values()
     variants = [
         _series(experiment, Series(number, options), group) for number, group in enumerate(groups, start=1)
     ]

@@ -89,7 +89,8 @@ class Effects:
 
 
 def heads_of(observations: Sequence[Job]) -> list[Job]:
-    return [each for each in observations if each.bundle == REFINEMENT]
+    """The evaluations of refinement heads."""
+    return [job for job in observations if job.bundle == REFINEMENT]
 
 
 def _gain_cells(outcome: Outcome, change: Change) -> dict[str, Any]:
@@ -160,7 +161,7 @@ def tables(effects: Effects, heads: Sequence[Job]) -> list[Table]:
         _table(name, title, caption, _rows(effects, heads, cells, Setting="setting"), grouped=1, folded=more)
         for (name, (title, caption, cells)), more in zip(views.items(), (False, False, True), strict=True)
     ]
-    ideal = [each for each in heads if each.ideal]
+    ideal = [job for job in heads if job.ideal]
     splits = {
         "backbone": varying(ideal, Backbone="backbone"),
         "fold": varying(ideal, Fold="fold"),
@@ -178,8 +179,10 @@ def tables(effects: Effects, heads: Sequence[Job]) -> list[Table]:
 
 def _recipes(effects: Effects, heads: Sequence[Job]) -> Table:
     rows = []
-    for named, group in groups_by([each for each in heads if each.ideal], Cohort="cohort_name"):
-        for (first, ones), (second, others) in combinations(grouped(group, lambda j: j.head_name).items(), 2):
+    for named, group in groups_by([job for job in heads if job.ideal], Cohort="cohort_name"):
+        for (first, ones), (second, others) in combinations(
+            grouped(group, lambda job: job.head_name).items(), 2
+        ):
             pairs = [(one, other) for one in ones for other in others if one.checkpoint == other.checkpoint]
             cells = _matched_cells(effects.between(pairs))
             rows.append(named | {"Recipes": f"{first} → {second}"} | cells)
@@ -194,7 +197,7 @@ def _metric(job: Job, model: str, metric: str) -> Any:
 
 
 def _values(jobs: Sequence[Job], model: str, metric: str) -> list[Any]:
-    return [_metric(each, model, metric) for each in finished(jobs)]
+    return [_metric(job, model, metric) for job in finished(jobs)]
 
 
 def _paired_cells(recipe: str, heads: Sequence[Job], metric: str) -> dict[str, Any]:
@@ -206,8 +209,8 @@ def _paired_cells(recipe: str, heads: Sequence[Job], metric: str) -> dict[str, A
 def performance(heads: Sequence[Job]) -> Table:
     """Every metric before and after each recipe, as in the paper's Tables 2 and 5."""
     rows, counts = [], []
-    for named, group in groups_by([each for each in heads if each.ideal], Cohort="cohort_name"):
-        recipes = grouped(group, lambda each: each.head_name)
+    for named, group in groups_by([job for job in heads if job.ideal], Cohort="cohort_name"):
+        recipes = grouped(group, lambda job: job.head_name)
         counts += [f"{named['Cohort']}, {name}: {show(runs_cell(jobs))}" for name, jobs in recipes.items()]
         for metric, name in METRIC_NAMES.items():
             rows.append(named | {"Metric": name})
@@ -225,8 +228,8 @@ def backbones(observations: Sequence[Job]) -> Table:
     rows = []
     for named, group in groups_by(observations, Setting="setting", Backbone="backbone"):
         # A refined run has the head's threshold, so it comes last.
-        ranked = sorted(group, key=lambda each: (not each.measured, each.bundle == REFINEMENT))
-        once = [jobs[0] for jobs in grouped(ranked, lambda each: each.checkpoint).values()]
+        ranked = sorted(group, key=lambda job: (not job.measured, job.bundle == REFINEMENT))
+        once = [jobs[0] for jobs in grouped(ranked, lambda job: job.checkpoint).values()]
         cells = {name: over_runs(_values(once, "bare", metric)) for metric, name in METRIC_NAMES.items()}
         rows.append(named | {"Runs": runs_cell(once)} | cells)
     caption = "Without a head, at the stored threshold. Mean ± SD over the runs that have a value."

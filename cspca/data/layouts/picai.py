@@ -23,6 +23,7 @@ _MARKSHEET_COLUMNS = ("patient_id", "study_id", "case_cspca", "case_isup", "hist
 
 
 def find_cases(source: Path, files: list[Path]) -> list[Case] | None:
+    """The cases, or `None` if the files are not PI-CAI's."""
     images = images_by_stem(file for file in files if _IMAGE.fullmatch(image_stem(file) or ""))
     if not images:
         return None

@@ -14,11 +14,13 @@ _COLUMNS = ("t2", "dwi", "adc", "t2_anatomy_reader1", "adc_tumor_reader1")
 
 
 def is_table(path: Path) -> bool:
+    """Whether a CSV file is one of the cohort's, and not a manifest."""
     letters = re.sub(r"[\W_]", "", read_text(path).lower())
     return "t2anatomyreader1" in letters and "caseid" not in letters
 
 
 def find_cases(source: Path, files: list[Path]) -> list[Case] | None:
+    """The cases, or `None` if the files are not Prostate158's."""
     named = [file for file in files if file.name in _TABLES or (file == source and file.suffix == ".csv")]
     if tables := [file for file in named if is_table(file)]:
         return [_listed_case(row, table) for table in tables for row in read_rows(table, ("id", *_COLUMNS))]
