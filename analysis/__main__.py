@@ -41,7 +41,7 @@ def _report(runs: list[Path], out: Path, **options: Any) -> str:
         return str(write_report(runs, out, Options(**options)))
     if len(runs) > 1:
         raise InputError(f"{experiments[0]} is a study, which gets a report of its own; name it alone")
-    if unused := [f"--{name}" for name in options if name not in ("sensitivity", "prevalence", "by")]:
+    if unused := [f"--{name}" for name in options if name in ("threshold", "gallery")]:
         raise InputError(
             f"{experiments[0]} is a study, and only a report on runs takes {' or '.join(unused)}"
         )
@@ -81,7 +81,17 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--by", action="append", metavar="COLUMN", help="also split results by this manifest column"
     )
-    report.add_argument("--gallery", type=int, metavar="N", help="false positives to picture (default: 12)")
+    report.add_argument(
+        "--gallery",
+        type=int,
+        metavar="N",
+        help="missed cancers and false positives to picture, of each (default: 12)",
+    )
+    report.add_argument(
+        "--link_viewer",
+        action="store_true",
+        help="link cases to the viewer, whatever folder names that puts in the page",
+    )
     return parser
 
 

@@ -1,9 +1,10 @@
-"""Percentile bootstraps in which the patient is the sampling unit.
+"""Bootstraps in which the patient is the sampling unit.
 
 A resample is a column of weights that says how often each case was drawn, so thousands of resamples are
 a few array operations.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
@@ -17,6 +18,7 @@ from analysis.errors import TooFewPatientsError, UndefinedError
 RESAMPLES = 10_000
 FEWEST_PATIENTS = 5
 """Resampling fewer shows too little of the variation between patients, and intervals come out narrow."""
+_Z = 1.959964
 _WEIGHTS_AT_ONCE = 150_000
 """Small enough to stay in the processor's cache."""
 
@@ -25,17 +27,37 @@ Statistic = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """A value with its 95% interval, and the two-sided p for its being zero."""
+class Interval:
+    """A value with its 95% interval."""
 
     value: float
     low: float
     high: float
+
+    @staticmethod
+    def of_share(value: float, replicates: np.ndarray, patients: int) -> "Interval":
+        """Wilson's interval, for as many independent trials as would vary like the `replicates`.
+
+        Percentiles are too narrow near 0 and 1, and have no width at all when every cancer is found. Where
+        nothing varies, each of the `patients` is one trial.
+        """
+        value, variance = float(np.clip(value, 0, 1)), np.nanvar(replicates)
+        trials = value * (1 - value) / variance if variance > 1e-12 and 0 < value < 1 else patients
+        pull = _Z**2 / trials
+        centre, reach = value + pull / 2, np.sqrt(pull * (value * (1 - value) + pull / 4))
+        low, high = (round(float(end / (1 + pull)), 12) + 0.0 for end in (centre - reach, centre + reach))
+        return Interval(value, low, high)
+
+
+@dataclass(frozen=True)
+class Estimate(Interval):
+    """A difference or an effect, with the two-sided p for its being zero."""
+
     p: float
 
     @classmethod
     def of(cls, value: float, replicates: np.ndarray) -> Self:
-        """Resamples in which the statistic is undefined, such as those with one class, are passed over."""
+        """By percentiles. Resamples without a value, such as those with one class, are passed over."""
         # Rounding keeps differences that should cancel from counting as gains.
         replicates = replicates[~np.isnan(replicates)].round(12)
         if np.isnan(value) or not replicates.size:
@@ -43,6 +65,18 @@ class Estimate:
         low, high = np.percentile(replicates, [2.5, 97.5])
         p = min(1.0, 2 * min((replicates <= 0).mean(), (replicates >= 0).mean()))
         return cls(round(float(value), 12) + 0.0, float(low) + 0.0, float(high) + 0.0, float(p))
+
+    @classmethod
+    def of_paired_shares(cls, value: float, replicates: np.ndarray, patients: int) -> Self:
+        """Bonett and Price's interval, which adds a patient who differs each way.
+
+        Two models often decide only a few cancers differently, or none, and percentiles then claim too much.
+        """
+        total = patients + 2
+        centre = value * patients / total
+        error = math.sqrt(np.nanvar(replicates) * patients**2 + 2 + 2 * value * centre) / total
+        low, high = max(centre - _Z * error, -1.0), min(centre + _Z * error, 1.0)
+        return cls(round(value, 12) + 0.0, low, high, math.erfc(abs(centre) / error / math.sqrt(2)))
 
 
 def require_patients(count: int, description: str) -> None:
@@ -78,6 +112,13 @@ def bootstrap(
     statistic: Statistic, patients: ArrayLike, *, resamples: int = RESAMPLES, seed: int = 0
 ) -> list[Estimate]:
     """An estimate for each value that `statistic` returns. `patients` names each case's patient."""
+    return list(map(Estimate.of, *resample(statistic, patients, resamples=resamples, seed=seed)))
+
+
+def resample(
+    statistic: Statistic, patients: ArrayLike, *, resamples: int = RESAMPLES, seed: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """The statistic's values on the cases as they are, and a row of replicates for each."""
     numbers, count = _patient_numbers(patients)
     rng = np.random.default_rng(seed)
     batches = []
@@ -85,7 +126,7 @@ def bootstrap(
         observed = np.ravel(statistic(np.ones((len(numbers), 1), dtype=np.int32)))
         for width in _batch_widths(resamples, len(numbers)):
             batches.append(np.reshape(statistic(_times_drawn(rng, count, width)[numbers]), (-1, width)))
-    return [Estimate.of(*pair) for pair in zip(observed, np.hstack(batches), strict=True)]
+    return observed, np.hstack(batches)
 
 
 def bootstrap_mean(

@@ -27,8 +27,13 @@ class PairedRun:
     scores: np.ndarray
     stored: np.ndarray
     """The flags at the threshold stored with the weights."""
-    matched: np.ndarray
-    """The flags when each model has the most specific threshold that reaches the target sensitivity."""
+    cuts: np.ndarray
+    """For each model, the highest score that reaches the target sensitivity, shaped (2, 1)."""
+
+    @property
+    def matched(self) -> np.ndarray:
+        """The flags at those cuts."""
+        return self.scores >= self.cuts
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +68,8 @@ class Comparison:
     mcnemar_p: float
     unchanged: int
     """Runs in which the two models give every case the same score."""
+    cuts: np.ndarray
+    """Each model's lowest score that is flagged at matched sensitivity, averaged over runs."""
 
     @property
     def sensitivity(self) -> tuple[float, float]:
@@ -101,7 +108,7 @@ def pair_run(cases: pd.DataFrame, target: float, baseline: pd.DataFrame | None =
     before = cases[["bare_score", "bare_flagged"]] if baseline is None else baseline[own]
     scores, flagged = np.array([before, cases[own]], dtype=float).transpose(2, 0, 1)
     cuts = [[matched_point(operating_curve(row, labels), target)["cut"]] for row in scores]
-    return PairedRun(np.array(cases["patient_id"].tolist()), labels, scores, flagged == 1, scores >= cuts)
+    return PairedRun(np.array(cases["patient_id"].tolist()), labels, scores, flagged == 1, np.array(cuts))
 
 
 def compare_models(
@@ -148,6 +155,7 @@ def compare_runs(runs: Sequence[PairedRun], target: float, resamples: int = RESA
         newly_flagged=newly_flagged,
         mcnemar_p=mcnemar(cleared, newly_flagged),
         unchanged=sum(np.array_equal(*run.scores) for run in runs),
+        cuts=np.mean([run.cuts[:, 0] for run in runs], axis=0),
     )
 
 
@@ -179,16 +187,23 @@ def _changes(seeds: list[PairedRun], target: float) -> Statistic:
     flags = np.mean([run.stored for run in seeds], axis=0)
     classes = np.array([labels == 1, labels == 0], dtype=float)
     terms = np.vstack([classes * (flags[1] - flags[0]) * [[1], [-1]], classes])
+    differ = terms[:2].any()
 
     def changes(weights: np.ndarray) -> np.ndarray:
-        sums = terms @ weights
-        return np.vstack([sums[:2] / sums[2:], after(weights) - before(weights)])
+        stored = np.zeros((2, weights.shape[1]))
+        if differ:
+            sums = terms @ weights
+            stored = sums[:2] / sums[2:]
+        return np.vstack([stored, after(weights) - before(weights)])
 
     return changes
 
 
-def matched_specificity(seeds: np.ndarray, labels: np.ndarray, target: float) -> Statistic:
-    """Specificity at the target sensitivity, averaged over the rows of `seeds`, as a bootstrap statistic."""
+def matched_specificity(seeds: np.ndarray, labels: np.ndarray, target: float | np.ndarray) -> Statistic:
+    """Specificity at the target sensitivity, averaged over the rows of `seeds`, as a bootstrap statistic.
+
+    The `target` may be a reader's flags, whose sensitivity is then taken in each resample.
+    """
     rankings = []
     for scores in seeds:
         rising = np.argsort(scores)
@@ -200,7 +215,11 @@ def matched_specificity(seeds: np.ndarray, labels: np.ndarray, target: float) ->
     def specificity(weights: np.ndarray) -> np.ndarray:
         cancers = weights[labels == 1].sum(axis=0, dtype=np.int32)
         others = weights.sum(axis=0, dtype=np.int32) - cancers
-        spare = (cancers - positives_needed(cancers, target)).astype(np.int32)
+        if isinstance(target, np.ndarray):
+            needed = np.maximum(weights[target & (labels == 1)].sum(axis=0), 1)
+        else:
+            needed = positives_needed(cancers, target)
+        spare = (cancers - needed).astype(np.int32)
         cleared = np.zeros(weights.shape[1])
         for positives, negatives, negatives_below in rankings:
             is_below = ranks < negatives_below[_passed_over(weights[positives], spare)]

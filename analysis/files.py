@@ -51,7 +51,7 @@ def written_whole(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     """Write UTF-8, whole or not at all."""
     with written_whole(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", newline="")
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -70,13 +70,17 @@ def unescape_cell(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA_START.match(cell[1:]) else cell
 
 
-def write_table(path: Path, table: pd.DataFrame) -> None:
-    """Write a CSV file in which no text is a formula."""
+def table_text(table: pd.DataFrame) -> str:
+    """CSV in which no text is a formula."""
     # Object cells keep whole numbers whole in a column that has blanks.
     rows = [[escape_cell(cell) for cell in row] for row in table.itertuples(index=False)]
     safe = pd.DataFrame(rows, columns=[escape_cell(name) for name in table.columns], dtype=object)
-    with written_whole(path) as scratch:
-        safe.to_csv(scratch, index=False, lineterminator="\r\n")  # So that a stray \r is quoted too.
+    return safe.to_csv(index=False, lineterminator="\r\n")  # So that a stray \r is quoted too.
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    """Write `table_text`, whole or not at all."""
+    write_text(path, table_text(table))
 
 
 def read_table(path: Path) -> pd.DataFrame:

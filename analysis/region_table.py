@@ -64,16 +64,26 @@ def region_thresholds(run: Run, threshold: float | None = None) -> dict[str, flo
 def run_regions(run: Run, threshold: float | None = None) -> pd.DataFrame:
     """The regions of every case whose lesions are known: those with a lesion mask, and negatives."""
     thresholds = region_thresholds(run, threshold)
-    rows = []
-    for case_id, case in run.scored.to_dict("index").items():
-        study = run.study(str(case_id))
-        if study.lesion is None and case["label"]:
-            continue
-        logits = {model: run.logits(str(case_id), model) for model in run.models}
-        known = {"case_id": case_id, "patient_id": case["patient_id"], "label": case["label"]}
-        seed = case_seed(str(case_id))
-        rows += [known | row for row in _rows(study, logits, thresholds, run.header.min_volume_mm3, seed)]
-    return pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
+    rows = [case_regions(run, case_id, run.study(case_id), thresholds) for case_id in run.scored.index]
+    return region_frame(rows)
+
+
+def case_regions(
+    run: Run, case_id: str, study: PreparedStudy, thresholds: dict[str, float]
+) -> list[dict[str, Any]]:
+    """One case's rows; none for a cancer without a mask."""
+    known = {"case_id": case_id} | {name: run.cases.at[case_id, name] for name in ("patient_id", "label")}
+    if study.lesion is None and known["label"]:
+        return []
+    logits = {model: run.logits(case_id, model) for model in run.models}
+    return [
+        known | row for row in _rows(study, logits, thresholds, run.header.min_volume_mm3, case_seed(case_id))
+    ]
+
+
+def region_frame(cases: list[list[dict[str, Any]]]) -> pd.DataFrame:
+    """The table of several cases' rows."""
+    return pd.DataFrame([row for rows in cases for row in rows], columns=list(_COLUMNS)).astype(_COLUMNS)
 
 
 def case_contrasts(regions: pd.DataFrame) -> pd.DataFrame:

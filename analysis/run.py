@@ -84,6 +84,11 @@ class Run:
         return self.header.strata
 
     @property
+    def objective(self) -> str | None:
+        """What a refinement head was trained for, if not by the paper's recipe."""
+        return self.header.provenance.get("training", {}).get("settings", {}).get("objective")
+
+    @property
     def phantom(self) -> bool:
         return bool((self.cases["phantom"] == 1).any())
 

@@ -1,31 +1,20 @@
 """A run's headline metrics, as `metrics.json` and as a table for the console."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from analysis import evidence_metrics, metrics, picai
-from analysis.errors import UndefinedError, attempt
+from analysis import evidence_metrics, picai
+from analysis.bootstrap import Interval
+from analysis.errors import UndefinedError
 from analysis.evidence import TARGETS
 from analysis.files import write_json
-from analysis.masks import bounding_box, mask_dice
-from analysis.prepared import PreparedStudy
-from analysis.regions import lesions
+from analysis.map_scores import MapScores
+from analysis.performance import METRIC_NAMES, Predictions, Result, performance
 from analysis.run import Run
 from analysis.run_folder import CALIBRATED, UNKNOWN
-from analysis.run_header import IMPORTED
 
-METRIC_NAMES = {
-    "case_auroc": "Case AUROC",
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "picai_auroc": "PI-CAI AUROC",
-    "picai_ap": "PI-CAI AP",
-    "picai_score": "PI-CAI score",
-    "dice": "Dice on positives",
-}
 _CAVEATS = {
     "failed": "Cases that failed, left out of every metric",
     "unlabelled": "Cases without a label, left out of every metric",
@@ -41,64 +30,21 @@ _CAVEATS = {
 }
 
 
-@dataclass
-class MapResults:
-    """What a run's maps show against the uncropped lesion masks, by model."""
-
-    matches: dict[str, list[picai.CaseMatches]]
-    dice: dict[str, list[float]]
-    shares_in_field: list[float] = field(default_factory=list)
-    positive_without_mask: int = 0
-
-
 def summarise_run(folder: Path) -> dict[str, Any]:
     """Write `metrics.json` into a run folder, and return its content."""
     run = Run.load(folder)
-    summary = summarise(run, score_maps(run))
+    summary = summarise(run, MapScores.measure(run))
     write_json(run.folder / "metrics.json", summary)
     return summary
 
 
-def score_maps(run: Run) -> MapResults:
-    """Match each scored case's maps to its lesions."""
-    results = MapResults({model: [] for model in run.models}, {model: [] for model in run.models})
-    for case_id in run.scored.index:
-        study = run.study(case_id)
-        lesion = study.scan_lesion()
-        if lesion is None:
-            if run.cases.loc[case_id, "label"]:
-                results.positive_without_mask += 1
-                continue
-            lesion = np.zeros(study.scan_grid.shape, dtype=bool)
-        if run.header.kind != IMPORTED:
-            results.shares_in_field += _shares_in_field(study, lesion)
-        for model in run.models:
-            probability = run.probability(case_id, model)
-            box = bounding_box((probability != 0) | lesion)  # Most of a large scan lies outside the field.
-            probability, truth = probability[box], lesion[box]
-            results.matches[model].append(picai.match_lesions(probability, truth))
-            if truth.any():
-                found = probability > np.float64(run.outline_threshold(model))
-                results.dice[model].append(mask_dice(found, truth))
-    return results
-
-
-def _shares_in_field(study: PreparedStudy, scan_lesion: np.ndarray) -> list[float]:
-    """For each lesion, the share of it that the model was shown."""
-    return [
-        float(
-            study.scan_grid.cropped(lesion.box)
-            .take(study.inside, study.grid, nearest=True)[lesion.mask]
-            .mean()
-        )
-        for lesion in lesions(scan_lesion)
-    ]
-
-
-def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
+def summarise(run: Run, maps: MapScores) -> dict[str, Any]:
     """The content of `metrics.json`."""
-    processed, scored = run.cases["status"] == "ok", run.scored
-    labels, unlabelled = scored["label"], int((processed & run.cases["label"].isna()).sum())
+    predictions = {
+        model: Predictions.of(run.scored, prefix, maps.models.get(model, {}))
+        for model, prefix in run.models.items()
+    }
+    results = performance({model: [predictions[model]] for model in sorted(predictions)})  # "bare" is first.
     summary = {
         "threshold": run.threshold,
         "bare_threshold": run.bare_threshold,
@@ -106,26 +52,9 @@ def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
         "extraction": picai.EXTRACTION,
         "phantom": run.phantom,
         "demo_weights": run.header.demo_weights,
-        "counts": {
-            "cases": len(run.cases),
-            "positive": int((labels == 1).sum()),
-            "negative": int((labels == 0).sum()),
-            "failed": int((~processed).sum()),
-            "unlabelled": unlabelled,
-            "seen": int(processed.sum()) - unlabelled - len(labels),
-            "calibrated": int((scored["seen"] == CALIBRATED).sum()),
-            "unchecked": int((scored["seen"] == UNKNOWN).sum()),
-            "missing_sequences": int((run.cases["missing_sequences"][processed] != "").sum()),
-            **{
-                f"computed_{name}": int(run.cases["computed_sequences"].str.contains(name).sum())
-                for name in ("hbv", "adc")
-            },
-            "positive_without_mask": maps.positive_without_mask,
-            "lesions": sum(case.lesions for case in maps.matches["model"]),
-            "lesions_outside_field": sum(share == 0 for share in maps.shares_in_field),
-            "lesions_partly_outside_field": sum(0 < share < 1 for share in maps.shares_in_field),
-        },
-        "models": {model: _model_metrics(run, maps, model) for model in run.models},
+        "counts": count_cases(run, maps),
+        "models": {model: _with_reasons(own.values()) for model, own in predictions.items()},
+        "intervals": {model: {name: _interval(row[name]) for name in row} for model, row in results.items()},
     }
     if (rows := run.evidence()) is not None:
         counts = {"variant": run.header.variant, "counts": evidence_metrics.evidence_counts(rows)}
@@ -133,30 +62,39 @@ def summarise(run: Run, maps: MapResults) -> dict[str, Any]:
     return summary
 
 
-def _model_metrics(run: Run, maps: MapResults, model: str) -> dict[str, Any]:
-    cases, prefix, matches = run.scored, run.models[model], maps.matches[model]
-    results = {
-        "case_auroc": attempt(metrics.auroc, cases[f"{prefix}score"], cases["label"]),
-        "sensitivity": attempt(metrics.sensitivity, cases[f"{prefix}flagged"], cases["label"]),
-        "specificity": attempt(metrics.specificity, cases[f"{prefix}flagged"], cases["label"]),
-        "picai_auroc": attempt(picai.picai_auroc, matches),
-        "picai_ap": attempt(picai.average_precision, matches),
-        "picai_score": attempt(picai.picai_score, matches),
-        "dice": attempt(_mean_dice, maps.dice[model]),
+def count_cases(run: Run, maps: MapScores) -> dict[str, int]:
+    """The cases and lesions that the metrics rest on, and those that they leave out."""
+    processed, scored = run.cases["status"] == "ok", run.scored
+    labels, unlabelled = scored["label"], int((processed & run.cases["label"].isna()).sum())
+    return {
+        "cases": len(run.cases),
+        "positive": int((labels == 1).sum()),
+        "negative": int((labels == 0).sum()),
+        "failed": int((~processed).sum()),
+        "unlabelled": unlabelled,
+        "seen": int(processed.sum()) - unlabelled - len(labels),
+        "calibrated": int((scored["seen"] == CALIBRATED).sum()),
+        "unchecked": int((scored["seen"] == UNKNOWN).sum()),
+        "missing_sequences": int((run.cases["missing_sequences"][processed] != "").sum()),
+        **{
+            f"computed_{name}": int(run.cases["computed_sequences"].str.contains(name).sum())
+            for name in ("hbv", "adc")
+        },
+        "positive_without_mask": maps.positive_without_mask,
+        "lesions": sum(case.lesions for case in maps.models.get("model", {}).values()),
+        "lesions_outside_field": sum(share == 0 for share in maps.shares_in_field),
+        "lesions_partly_outside_field": sum(0 < share < 1 for share in maps.shares_in_field),
     }
-    return _with_reasons(results)
+
+
+def _interval(result: Result) -> dict[str, float] | None:
+    return asdict(result) if isinstance(result, Interval) else None
 
 
 def _with_reasons(results: dict[str, Any]) -> dict[str, Any]:
     """Each metric's value, or `None` with the reason under "undefined"."""
     reasons = {name: str(value) for name, value in results.items() if isinstance(value, UndefinedError)}
     return results | dict.fromkeys(reasons) | {"undefined": reasons}
-
-
-def _mean_dice(values: list[float]) -> float:
-    if not values:
-        raise UndefinedError("there are no outlined lesions")
-    return float(np.mean(values))
 
 
 def caveats(counts: dict[str, int]) -> list[str]:
@@ -190,25 +128,35 @@ def _evidence_lines(evidence: dict[str, Any]) -> list[str]:
     return lines
 
 
+def probability_in_words(probability: float) -> str:
+    """To four digits, and more where a probability would round to 1."""
+    nines = int(-math.log10(1 - probability)) if probability < 1 else 0
+    return f"{probability:.{max(4, nines + 2)}g}"
+
+
 def thresholds_in_words(threshold: float, bare_threshold: float) -> str:
     """The model's, and its backbone's where that differs."""
-    return f"{threshold:.4g}" + (
-        f" ({bare_threshold:.4g} for the backbone)" if bare_threshold != threshold else ""
-    )
+    bare = f" ({probability_in_words(bare_threshold)} for the backbone)"
+    return probability_in_words(threshold) + (bare if bare_threshold != threshold else "")
 
 
 def format_summary(summary: dict[str, Any]) -> str:
     """`metrics.json` as a table for the console."""
     counts, models = summary["counts"], summary["models"]
     headings = {"bare": "backbone", "model": "refined"} if "bare" in models else {"model": "model"}
+    intervals = summary["intervals"]["model"]
     lines = [
         f"{counts['positive']} positive and {counts['negative']} negative cases, "
         f"threshold {thresholds_in_words(summary['threshold'], summary['bare_threshold'])}",
-        " " * 18 + "".join(f"{heading:>11}" for heading in headings.values()),
+        " " * 18
+        + "".join(f"{heading:>11}" for heading in headings.values())
+        + "   95% interval" * any(intervals.values()),
     ]
     for metric, name in METRIC_NAMES.items():
         values = [models[model][metric] for model in headings]
         cells = "".join(map(_cell, values))
+        if interval := intervals[metric]:
+            cells += f"   {interval['low']:.3f} to {interval['high']:.3f}"
         reason = models["model"]["undefined"].get(metric)
         lines.append(f"{name:18}{cells}" + (f"  ({reason})" if reason else ""))
     if "evidence" in summary:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from analysis import suppression
 from analysis.bootstrap import FEWEST_PATIENTS, Estimate
@@ -14,7 +15,7 @@ from analysis.comparison import Change, Comparison, compare_models, pair_cases
 from analysis.errors import UndefinedError, attempt
 from analysis.metrics import matched_point, operating_curve
 from analysis.report.series import MeasuredRun, Series, same_cohort
-from analysis.report.table import P, Table, over_seeds
+from analysis.report.table import P, Probability, Table, over_seeds
 from analysis.significance import seed_wilcoxon
 
 _TOO_FEW = UndefinedError(f"a class has fewer than {FEWEST_PATIENTS} patients")
@@ -46,8 +47,9 @@ def significance_cells(result: Comparison | UndefinedError) -> dict[str, Any]:
 
 
 def _comparison_cells(result: Comparison | UndefinedError) -> dict[str, Any]:
-    cells = {}
+    cells: dict[str, Any] = {}
     if isinstance(result, Comparison):
+        cells["Threshold before"], cells["Threshold after"] = map(Probability, special.expit(result.cuts))
         for name, rates in (("Sensitivity", result.sensitivity), ("Specificity", result.specificity)):
             cells[f"{name} before"], cells[f"{name} after"] = rates
     return cells | {name: cell for name, cell in significance_cells(result).items() if cell is not None}
@@ -55,31 +57,11 @@ def _comparison_cells(result: Comparison | UndefinedError) -> dict[str, Any]:
 
 def matched(series: Series) -> Table:
     """The head against its backbone at matched sensitivity."""
-    results = {series.runs[0].name: series.head_effect}
+    results = dict(zip(series.seed_names, series.head_effect_by_seed, strict=True))
+    results |= {"All seeds": series.head_effect} if series.seeds > 1 else {}
     caption = "From backbone to refined model. " + _MATCHED.format(series.options.sensitivity)
-    if len(series.runs) > 1:
-        seeds = series.head_effect_by_seed
-        results = dict(zip([measured.name for measured in series.runs], seeds, strict=True))
-        results["All seeds"] = series.head_effect
     rows = [{"Run": name} | _comparison_cells(result) for name, result in results.items()]
     return Table("matched-sensitivity", "The head at matched sensitivity", caption, rows)
-
-
-def at_threshold(series: Series) -> Table:
-    """The head against its backbone at the run's thresholds."""
-    result = series.head_effect
-    changes: Any = [result] * 2
-    if isinstance(result, Comparison):
-        changes = map(gain_cell, (result.stored_sensitivity, result.stored_specificity))
-    rows = [
-        {"Metric": name, "Change": cell}
-        for name, cell in zip(("Sensitivity", "Specificity"), changes, strict=True)
-    ]
-    caption = (
-        "Refined less backbone, with 95% intervals. Raising the threshold alone also trades one for the "
-        "other."
-    )
-    return Table("change-at-threshold", "The head at the run's threshold", caption, rows)
 
 
 def baselines(series: Series) -> Table:
@@ -110,7 +92,7 @@ def baselines(series: Series) -> Table:
     for method in methods:
         seeds = [
             attempt(measure, measured, cases, method)
-            for measured, cases in zip(series.runs, series.paired, strict=True)
+            for measured, cases in zip(series.runs, series.paired_by_run, strict=True)
         ]
         cells = {
             name: over_seeds([seed if isinstance(seed, UndefinedError) else seed[name] for seed in seeds])
@@ -118,6 +100,7 @@ def baselines(series: Series) -> Table:
         }
         rows.append({"Method": method} | cells)
     caption = (
+        f"Each at the threshold that finds at least {series.options.sensitivity:.0%} of the cancers. "
         "Temperature and Platt scaling of the backbone are fitted on the tune set. They can improve the "
         "probabilities (a lower Brier score), but keep the cases in order, so their specificity is the "
         "sweep's."
@@ -136,7 +119,7 @@ def suppression_groups(series: Series) -> tuple[pd.DataFrame, dict[str, pd.Serie
 
 def _fates(series: Series) -> Table:
     rows = [
-        {"Run": measured.name}
+        {"Run": series.name(measured)}
         | {
             fate.capitalize(): int((measured.regions["fate"] == fate).sum())
             for fate in (suppression.GONE, suppression.SHRUNK, suppression.KEPT)
@@ -149,7 +132,7 @@ def _fates(series: Series) -> Table:
     ]
     caption = (
         "Each false positive of the backbone is gone, shrunk or kept. A new one overlaps none of them. "
-        "Suppressed is the paper's count."
+        f"Suppressed is the paper's count. {series.outline_caption}"
     )
     return Table("false-positive-changes", "What the head did to false positives", caption, rows)
 
@@ -191,11 +174,9 @@ def between_models(everything: list[Series]) -> Table:
     rows = []
     for first, second in combinations(everything, 2):
         scenarios = {series.first.header.scenario for series in (first, second)}
-        if len(scenarios) == 1 and same_cohort(first.first, second.first):
-            tables = pair_cases(
-                {str(measured.run.folder): measured.run.cases for measured in first.runs + second.runs}
-            )
-            scores = np.split(np.array([table["score"] for table in tables]), [len(first.runs)])
+        if len(scenarios) == 1 and same_cohort(first.listed[0], second.listed[0]):
+            tables = pair_cases({f"table {n}": cases for n, cases in enumerate(first.listed + second.listed)})
+            scores = np.split(np.array([table["score"] for table in tables]), [first.seeds])
             cases = tables[0]
             result = attempt(
                 compare_models, *scores, cases["label"], cases["patient_id"], first.options.sensitivity

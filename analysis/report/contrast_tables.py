@@ -32,8 +32,10 @@ def contrast(series: Series) -> Table:
         "The median patient's ratio: -0.2 is 20% darker than the gland within 5 mm. A region more than 5 mm "
         "outside the gland has an empty ring, and so no ratio."
     )
-    seeds = " Regions are counted once for each seed." if len(series.runs) > 1 else ""
-    return Table("contrast", "Contrast with the surrounding gland", caption + seeds, rows)
+    seeds = " Regions are counted once for each seed." if series.seeds > 1 else ""
+    return Table(
+        "contrast", "Contrast with the surrounding gland", f"{caption} {series.outline_caption}{seeds}", rows
+    )
 
 
 def resemblance(series: Series) -> Table:
@@ -51,7 +53,9 @@ def resemblance(series: Series) -> Table:
         "The false positives' distance from the benign mirrors, less their distance from the lesions, with "
         "its 95% interval. Above zero is nearer cancer. All together is in standard deviations."
     )
-    return Table("resemblance", "Nearer cancer or nearer benign?", caption, rows)
+    return Table(
+        "resemblance", "Nearer cancer or nearer benign?", f"{caption} {series.outline_caption}", rows
+    )
 
 
 def paired_tests(series: Series) -> Table:
@@ -76,4 +80,4 @@ def paired_tests(series: Series) -> Table:
         "Patients who have both kinds of region. The effect size is the rank-biserial correlation, from -1 "
         "to +1. Intervals are 95%, and p is not corrected for the number of tests."
     )
-    return Table("paired-tests", "Within the same patient", caption, rows)
+    return Table("paired-tests", "Within the same patient", f"{caption} {series.outline_caption}", rows)

@@ -1,19 +1,22 @@
 """Tables on how well a model detects cancer."""
 
+from itertools import product
 from typing import Any
 
 import pandas as pd
+from scipy import special
 
 from analysis import metrics
+from analysis.bootstrap import FEWEST_PATIENTS
+from analysis.clinical_columns import meaning
 from analysis.errors import UndefinedError, attempt
+from analysis.performance import CHANGE, METRIC_NAMES, Predictions
+from analysis.picai import EXTRACTION
 from analysis.prepared import SEQUENCES
-from analysis.report.privacy import CLINICAL_COLUMNS, without_paths
-from analysis.report.series import MeasuredRun, Series
-from analysis.report.table import Table, over_seeds
-from analysis.strata import results_by
-from analysis.summary import METRIC_NAMES, thresholds_in_words
-
-_MOST_STRATA = 12
+from analysis.report.series import Series
+from analysis.report.table import Probability, Table, over_seeds
+from analysis.strata import CATEGORIES, MOST_GROUPS, groups_of, results_by
+from analysis.summary import thresholds_in_words
 
 
 def stored_metric(values: dict[str, Any], metric: str) -> Any:
@@ -21,20 +24,16 @@ def stored_metric(values: dict[str, Any], metric: str) -> Any:
     return UndefinedError(values["undefined"][metric]) if values[metric] is None else values[metric]
 
 
-def _metric(measured: MeasuredRun, model: str, metric: str) -> float | UndefinedError:
-    return stored_metric(measured.summary["models"][model], metric)
-
-
 def cohort(series: Series) -> Table:
     """Each run's counts of cases."""
     counted = ("cases", "positive", "negative", "lesions", "failed", "unlabelled", "seen")
     rows = [
         {
-            "Run": measured.name,
+            "Run": series.name(measured),
             "Threshold": thresholds_in_words(measured.run.threshold, measured.run.bare_threshold),
             "Patients": measured.run.cases["patient_id"].nunique(),
         }
-        | {name.capitalize(): measured.summary["counts"].get(name, 0) for name in counted}
+        | {name.capitalize(): measured.counts.get(name, 0) for name in counted}
         for measured in series.runs
     ]
     caption = (
@@ -43,65 +42,67 @@ def cohort(series: Series) -> Table:
     return Table("cohort", "Cases", caption, rows)
 
 
-def failures(series: Series) -> Table:
-    """The cases that failed, with the reason less its paths."""
-    rows = [
-        {"Run": measured.name, "Case": case_id, "Reason": without_paths(reason)}
-        for measured in series.runs
-        for case_id, reason in measured.run.cases["reason"][measured.run.cases["status"] != "ok"].items()
-    ]
-    caption = "These were neither flagged nor cleared. The run's cases.csv names the files."
-    return Table("failures", "Cases that failed", caption, rows)
+INTERVALS = (
+    "Brackets are 95% intervals from resampling patients; there is none with fewer than "
+    f"{FEWEST_PATIENTS} patients in a class."
+)
 
 
 def performance(series: Series) -> Table:
     """The headline metrics."""
+    headings = series.models | ({CHANGE: "Change"} if series.refined else {})
     rows = [
-        {"Metric": name}
-        | {
-            heading: over_seeds([_metric(measured, model, metric) for measured in series.runs])
-            for model, heading in series.models.items()
-        }
+        {"Metric": name} | {heading: series.performance[key][metric] for key, heading in headings.items()}
         for metric, name in METRIC_NAMES.items()
     ]
     caption = (
-        "Sensitivity and specificity are taken at the run's threshold, and Dice at 0.5 or the run's if "
-        f"lower. The PI-CAI rows are picai_eval's, with {series.runs[0].summary['extraction']} extraction."
+        f"Sensitivity and specificity are taken at {series.threshold_words}, and Dice at that or 0.5, "
+        f"whichever is lower. The PI-CAI rows are picai_eval's, with {EXTRACTION} extraction. {INTERVALS}"
     )
-    return Table("performance", "Performance", caption + _seeds_note(series), rows)
+    caption += f" Means over {series.seeds} seeds." * (series.seeds > 1)
+    return Table("performance", "Performance" + ", pooled out of fold" * series.pooled, caption, rows)
 
 
-def performance_by_seed(series: Series) -> Table:
-    """The headline metrics of each run."""
-    rows = [
-        {"Run": measured.name, "Model": heading}
-        | {name: _metric(measured, model, metric) for metric, name in METRIC_NAMES.items()}
-        for measured in series.runs
-        for model, heading in series.models.items()
-    ]
-    return Table("performance-by-seed", "Performance by seed", "", rows if len(series.runs) > 1 else [])
+def performance_by_run(series: Series) -> Table:
+    """The headline metrics of each run, and their spread."""
+    rows: list[dict[str, Any]] = []
+    for model, heading in series.models.items() if len(series.runs) > 1 else ():
+        values = []
+        for measured in series.runs:
+            run, maps = measured.run, measured.maps.models.get(model, {})
+            values.append(Predictions.of(run.scored, run.models[model], maps).values())
+            threshold = Probability(run.header.decision(model).threshold)
+            named = {"Run": series.name(measured), "Model": heading, "Threshold": threshold}
+            rows.append(named | {name: values[-1][metric] for metric, name in METRIC_NAMES.items()})
+        spread = {name: over_seeds([own[metric] for own in values]) for metric, name in METRIC_NAMES.items()}
+        rows.append({"Run": "Mean ± SD", "Model": heading} | spread)
+    return Table("performance-by-seed", "Performance by run", "", rows)
 
 
 def sweep(series: Series) -> Table:
     """Specificity at fixed sensitivities."""
 
-    def point(scores: Any, target: float, name: str) -> float:
-        return metrics.matched_point(metrics.operating_curve(scores, series.cases["label"]), target)[name]
-
-    rows = [
-        {"Target": f"{target:.0%}", "Model": heading}
-        | {
-            column: over_seeds(
-                [attempt(point, scores, target, name) for scores in series.column("score", model)]
-            )
-            for name, column in {"sensitivity": "Sensitivity reached", "specificity": "Specificity"}.items()
+    def cells(model: str, target: float) -> dict[str, Any]:
+        curves = [
+            metrics.operating_curve(row, series.cases["label"]) for row in series.column("score", model)
+        ]
+        points = pd.DataFrame([metrics.matched_point(curve, target) for curve in curves])
+        return {
+            "Sensitivity reached": over_seeds(list(points["sensitivity"])),
+            "Specificity": over_seeds(list(points["specificity"])),
+            "Threshold": Probability(special.expit(points["cut"].mean())),
         }
-        for target in metrics.SWEEP_TARGETS
-        for model, heading in series.models.items()
-    ]
+
+    rows = []
+    for target, (model, heading) in product(metrics.SWEEP_TARGETS, series.models.items()):
+        if isinstance(found := attempt(cells, model, target), UndefinedError):
+            found = dict.fromkeys(["Sensitivity reached", "Specificity"], found)
+        rows.append({"Target": f"{target:.0%}", "Model": heading} | found)
     caption = (
-        "The most specific threshold that reaches at least each sensitivity, picked on these same cases."
+        "The most specific threshold that reaches at least each sensitivity, picked on these same cases. "
+        "It is the score of the last cancer flagged."
     )
+
     return Table(
         "sensitivity-sweep", "Specificity at fixed sensitivities", caption + _seeds_note(series), rows
     )
@@ -126,7 +127,7 @@ def predictive_values(series: Series) -> Table:
         ppv, npv = (over_seeds(list(column)) for column in zip(*pairs, strict=True))
         rows.append({"Model": heading, "PPV": ppv, "NPV": npv})
     caption = (
-        f"At the run's threshold, if {100 * series.options.prevalence:g}% of the men scanned had cancer."
+        f"At {series.threshold_words}, if {100 * series.options.prevalence:g}% of the men scanned had cancer."
     )
     return Table("predictive-values", "Predictive values", caption + _seeds_note(series), rows)
 
@@ -137,14 +138,13 @@ def strata(series: Series) -> list[Table]:
     headings = {"false_positives": "False positives", **{name: name.upper() for name in SEQUENCES}}
     headings |= {f"bare_{name}": f"Backbone {name}" for name in ("sensitivity", "specificity")}
     caption = (
-        "Sensitivity and specificity at the run's threshold; then the false-positive regions and their "
-        "median contrast. A cell is blank where the group has no case or region of that kind."
+        f"Sensitivity and specificity at {series.threshold_words}; then the false-positive regions above "
+        f"{series.outline_words} and their median contrast. A cell is blank where the group has none."
     )
     tables = []
     columns = dict.fromkeys([*series.first.strata, "missing_sequences", "computed_sequences"])
     for number, column in enumerate(columns, start=1):
-        is_usual = column in CLINICAL_COLUMNS and 1 < cases[column].nunique() <= _MOST_STRATA
-        if len(cases) and (is_usual or column in series.options.by):
+        if len(cases) and (column in series.options.by or _is_usual(cases[column])):
             frame = results_by(cases, series.regions, column)
             frame = frame.rename(columns=lambda name: headings.get(name, name.capitalize()))
             rows: Any = frame.astype(object).where(frame.notna(), None).to_dict("records")
@@ -152,5 +152,12 @@ def strata(series: Series) -> list[Table]:
     return tables
 
 
+def _is_usual(cells: pd.Series) -> bool:
+    """Whether to split by a column unasked. Clinical values are shown only in their bins."""
+    groups = groups_of(cells)
+    is_binned = bool(meaning(str(cells.name))) and isinstance(groups.dtype, pd.CategoricalDtype)
+    return (is_binned or cells.name in CATEGORIES) and 1 < groups.nunique() <= MOST_GROUPS
+
+
 def _seeds_note(series: Series) -> str:
-    return f" Mean ± SD over {len(series.runs)} seeds." if len(series.runs) > 1 else ""
+    return f" Mean ± SD over {series.seeds} seeds." if series.seeds > 1 else ""

@@ -20,7 +20,7 @@ def comparable(first: Series, second: Series) -> bool:
     """Whether two results may differ in their variant, and in nothing else that bears on its error."""
     headers = first.first.header, second.first.header
     agree = len({(header.backbone, header.scenario) for header in headers}) == 1
-    return agree and same_cohort(first.first, second.first)
+    return agree and same_cohort(first.listed[0], second.listed[0])
 
 
 def label(series: Series, shown: list[Series]) -> str:
@@ -39,7 +39,7 @@ def variants(shown: list[Series]) -> Table:
     rows = []
     for series in shown:
         mae = metric(series, "mae")
-        row: dict[str, Any] = {"Variant": label(series, shown), "Seeds": len(series.runs)}
+        row: dict[str, Any] = {"Variant": label(series, shown), "Seeds": series.seeds}
         row |= {"Overall MAE": mae, "Macro-F1": metric(series, "macro_f1")}
         plain = (other for other in shown if other.variant == VARIANTS[0] and comparable(other, series))
         base = next((metric(other, "mae") for other in plain if other is not series), None)

@@ -1,8 +1,8 @@
 """The report's figures. Every point drawn is a measured one."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
 from typing import Any
 
 import matplotlib as mpl
@@ -13,10 +13,7 @@ from matplotlib.figure import Figure as Canvas
 
 from analysis import metrics, picai
 from analysis.errors import UndefinedError, attempt
-from analysis.evidence import TARGETS
-from analysis.evidence_metrics import patient_evidence, target_name
 from analysis.prepared import SEQUENCES
-from analysis.report import evidence_tables
 from analysis.report.comparison_tables import suppression_groups
 from analysis.report.series import PHANTOM_LABEL, Series
 from analysis.resemblance import patient_contrasts
@@ -45,7 +42,7 @@ _STYLE: Any = {
     "text.parse_math": False,
     "svg.hashsalt": "cspca",
 }
-_UNIT_RANGE = (-0.03, 1.03)
+UNIT_RANGE = (-0.03, 1.03)
 
 
 @dataclass(frozen=True)
@@ -56,6 +53,10 @@ class Figure:
     title: str
     caption: str
     svg: str
+    panels: Sequence[dict[str, list[float]]] = ()
+    """For each panel, the slope and intercept that take `x` and `y` to shares of the picture's size."""
+    control: dict[str, Any] | None = None
+    """The data of a threshold control that moves a point on each of the `panels`."""
 
 
 def styled() -> Any:
@@ -69,7 +70,8 @@ def new_panels(count: int, height: float = 3.2, **shared: Any) -> tuple[Canvas, 
     return canvas, list(canvas.subplots(1, count, squeeze=False, **shared)[0])
 
 
-def _svg(canvas: Canvas, shown: list[Series]) -> str:
+def series_svg(canvas: Canvas, shown: list[Series]) -> str:
+    """`svg_of` a canvas that shows these series."""
     return svg_of(canvas, any(series.synthetic for series in shown))
 
 
@@ -98,47 +100,46 @@ def curves(series: Series) -> Figure:
     """The ROC and FROC curves."""
     canvas, (cases, lesions) = new_panels(2, 3.8)
     for model, name in series.models.items():
-        line: dict[str, Any] = {"color": COLOURS[model], "lw": 1.8 if len(series.runs) == 1 else 1.1}
-        for measured in series.runs:
-            scored, prefix = measured.run.scored, measured.run.models[model]
-            curve = attempt(metrics.operating_curve, scored[f"{prefix}score"], scored["label"])
+        line: dict[str, Any] = {"color": COLOURS[model], "lw": 1.8 if series.seeds == 1 else 1.1}
+        for seed, predictions in enumerate(series.predictions(model)):
+            scored = predictions.cases
+            curve = attempt(metrics.operating_curve, scored["score"], scored["label"])
             if not isinstance(curve, UndefinedError):
-                cases.plot(
-                    curve["specificity"],
-                    curve["sensitivity"],
-                    label=name if measured is series.runs[0] else None,
-                    **line,
-                )
-                point = measured.summary["models"][model]
-                cases.plot(
-                    point["specificity"],
-                    point["sensitivity"],
-                    "o",
-                    color=COLOURS[model],
-                    mec="white",
-                    ms=8,
-                    zorder=3,
-                )
-            froc = attempt(picai.froc, measured.maps.matches[model])
+                cases.plot(curve["specificity"], curve["sensitivity"], label=None if seed else name, **line)
+                point = [
+                    rate(scored["flagged"], scored["label"])
+                    for rate in (metrics.specificity, metrics.sensitivity)
+                ]
+                cases.plot(*point, "o", color=COLOURS[model], mec="white", ms=8, zorder=3)
+            froc = attempt(picai.froc, list(predictions.maps.values()))
             if not isinstance(froc, UndefinedError):
                 rates, found = [0, *froc["false_positives_per_case"]], [0, *froc["lesion_sensitivity"]]
                 lesions.plot([*rates, max(rates[-1], 1)], [*found, found[-1]], drawstyle="steps-post", **line)
     cases.set(
-        title="Cases", xlabel="Specificity", ylabel="Sensitivity", xlim=_UNIT_RANGE[::-1], ylim=_UNIT_RANGE
+        title="Cases", xlabel="Specificity", ylabel="Sensitivity", xlim=UNIT_RANGE[::-1], ylim=UNIT_RANGE
     )
     lesions.set(
-        title="Lesions", xlabel="Unmatched candidates per case", ylabel="Lesions found", ylim=_UNIT_RANGE
+        title="Lesions", xlabel="Unmatched candidates per case", ylabel="Lesions found", ylim=UNIT_RANGE
     )
     for axes, last in ((cases, curve), (lesions, froc)):
         if not axes.lines:
             _say_why(axes, last)
     if cases.lines and series.refined:
         cases.legend(loc="lower right")
-    caption = "Exact ROC and FROC curves, one for each run. Dots mark the run's threshold."
-    return Figure("curves", "Operating curves", caption, _svg(canvas, [series]))
+    caption = (
+        f"Exact ROC and FROC curves{', one for each seed' * (series.seeds > 1)}. Dots mark "
+        f"{series.threshold_words}, and rings the threshold chosen here."
+    )
+    svg = series_svg(canvas, [series])  # This settles the layout.
+    return Figure("curves", "Operating curves", caption, svg, [_placement(cases), _placement(lesions)])
 
 
-def _strips(axes: Axes, groups: list[tuple[str, str, pd.Series]]) -> None:
+def _placement(axes: Axes) -> dict[str, list[float]]:
+    origin, unit = (axes.transData + axes.figure.transFigure.inverted()).transform([(0, 0), (1, 1)]).round(6)
+    return {name: [unit[axis] - origin[axis], origin[axis]] for axis, name in enumerate("xy")}
+
+
+def strips(axes: Axes, groups: list[tuple[str, str, pd.Series]]) -> None:
     """One row of dots for each (name, kind, values), with a bar at the median."""
     rng = np.random.default_rng(0)
     axes.axvline(0, color="#c9ced4", lw=1, zorder=0)
@@ -175,13 +176,13 @@ def contrasts(shown: list[Series]) -> Figure:
         len(SEQUENCES), 1 + len(rows) * (0.45 if len(shown) == 1 else 0.28), sharey=True
     )
     for axes, sequence in zip(panels, SEQUENCES, strict=True):
-        _strips(axes, [(name, kind, table[sequence]) for name, kind, table in rows])
+        strips(axes, [(name, kind, table[sequence]) for name, kind, table in rows])
         axes.set_title(sequence.upper())
     caption = (
         "Each dot is a patient and each bar a median. Cancer is typically dark on T2W and ADC, and bright "
         "on HBV."
     )
-    return Figure("contrast", "Contrast by kind of region", caption, _svg(canvas, shown))
+    return Figure("contrast", "Contrast by kind of region", caption, series_svg(canvas, shown))
 
 
 def head(series: Series) -> Figure:
@@ -220,83 +221,25 @@ def head(series: Series) -> Figure:
         "positives it suppressed, by the likeness of their contrast to the same case's cancer and by their "
         "size."
     )
-    return Figure("head", "What the head changed", caption, _svg(canvas, [series]))
+    return Figure("head", "What the head changed", caption, series_svg(canvas, [series]))
 
 
 def seeds(series: Series) -> Figure:
     """Each backbone's operating point, joined to that of its refined model."""
     canvas, (own, matched) = new_panels(2, 3.4)
-    for measured, effect in zip(series.runs, series.head_effect_by_seed, strict=True):
+    for name, effect in zip(series.seed_names, series.head_effect_by_seed, strict=True):
         if isinstance(effect, UndefinedError):
             continue
-        points = [measured.summary["models"][model] for model in series.models]
-        across, up = ([point[name] for point in points] for name in ("sensitivity", "specificity"))
+        across, up = effect.stored_sensitivity.means, effect.stored_specificity.means
         for axes, xs, ys in ((own, across, up), (matched, [0, 1], effect.specificity)):
             axes.plot(xs, ys, color="#c9ced4", lw=1, zorder=0)
             axes.scatter(xs, ys, c=[COLOURS[model] for model in series.models])
-            axes.annotate(measured.name, (xs[1], ys[1]), xytext=(6, -3), textcoords="offset points", size=8)
-    own.set(title="At the run's threshold", xlabel="Sensitivity", ylabel="Specificity", ylim=_UNIT_RANGE)
-    own.set_xlim(min(own.get_xlim()[0], 0.8), _UNIT_RANGE[1])
-    matched.set(title="At matched sensitivity", ylabel="Specificity", xlim=(-0.4, 1.5), ylim=_UNIT_RANGE)
+            axes.annotate(name, (xs[1], ys[1]), xytext=(6, -3), textcoords="offset points", size=8)
+    own.set(title="At the run's threshold", xlabel="Sensitivity", ylabel="Specificity", ylim=UNIT_RANGE)
+    own.set_xlim(min(own.get_xlim()[0], 0.8), UNIT_RANGE[1])
+    matched.set(title="At matched sensitivity", ylabel="Specificity", xlim=(-0.4, 1.5), ylim=UNIT_RANGE)
     matched.set_xticks([0, 1], list(series.models.values()))
     if not own.lines:
         _say_why(own, series.head_effect)
     caption = "A line joins each backbone (grey) to its own refined model (blue)."
-    return Figure("seeds", "Seed by seed", caption, _svg(canvas, [series]))
-
-
-def evidence(series: Series, rows: pd.DataFrame) -> Figure:
-    """Each patient's evidence, by kind of region."""
-    canvas, (axes,) = new_panels(1, 2.6)
-    _strips(axes, [(name, kind, patient_evidence(rows, kind)) for kind, name in series.kinds.items()])
-    axes.set(xlabel="Evidence, 1 - P(benign)", xlim=_UNIT_RANGE)
-    caption = "Each dot is a patient and each bar a median."
-    return Figure("evidence", "Evidence by kind of region", caption, _svg(canvas, [series]))
-
-
-def variants(shown: list[Series]) -> Figure:
-    """Each evidence variant's error and R², as in the paper's Figure 3."""
-    canvas, (errors, fits) = new_panels(2, 2.2 + 0.35 * len(shown), sharey=True, width_ratios=(2, 3))
-    _errors_by_seed(errors, shown)
-    _r_squared_map(fits, shown)
-    errors.set_yticks(range(len(shown)), [evidence_tables.label(series, shown) for series in shown])
-    caption = (
-        "Left: each dot is a run, and lines join one seed's variants. Right: R² for each predicted contrast, "
-        "averaged over seeds; darker is better, and below zero is worse than guessing the mean."
-    )
-    return Figure("evidence-variants", "Error of the predicted contrasts", caption, _svg(canvas, shown))
-
-
-def _errors_by_seed(axes: Axes, shown: list[Series]) -> None:
-    points = [
-        {
-            measured.name: found["mae"]
-            for measured, found in zip(series.runs, series.evidence_metrics, strict=True)
-            if not isinstance(found["mae"], UndefinedError)
-        }
-        for series in shown
-    ]
-    for row, errors in enumerate(points):
-        axes.plot(list(errors.values()), [row] * len(errors), "o", color=COLOURS["model"])
-    joined = set()
-    for upper, lower in combinations(range(len(shown)), 2):
-        if upper not in joined and evidence_tables.comparable(shown[upper], shown[lower]):
-            joined.add(upper)
-            for seed in sorted(points[upper].keys() & points[lower].keys()):
-                ends = points[upper][seed], points[lower][seed]
-                axes.plot(ends, (upper, lower), color="#c9ced4", lw=1, zorder=0)
-    axes.set(title="Overall MAE", xlim=(0, 1.05 * axes.get_xlim()[1]))
-
-
-def _r_squared_map(axes: Axes, shown: list[Series]) -> None:
-    cells = [[evidence_tables.metric(series, f"r2_{name}") for name in TARGETS] for series in shown]
-    values = np.array([[np.nan if isinstance(c, UndefinedError) else c.mean for c in row] for row in cells])
-    axes.pcolormesh(
-        np.arange(len(TARGETS) + 1) - 0.5, np.arange(len(shown) + 1) - 0.5, values, cmap="Blues", clim=(0, 1)
-    )
-    for (row, column), value in np.ndenumerate(values):
-        text = "undefined" if np.isnan(value) else f"{value:z.2f}"
-        axes.text(column, row, text, ha="center", va="center", color="white" if value > 0.6 else "#1b232c")
-    axes.set_xticks(range(len(TARGETS)), [target_name(name).replace(" to", "\nto") for name in TARGETS])
-    axes.set(title="R²", ylim=(len(shown) - 0.5, -0.5))
-    axes.tick_params(length=0)
+    return Figure("seeds", "Seed by seed", caption, series_svg(canvas, [series]))

@@ -1,14 +1,16 @@
 """What a report may say. It gets passed around, and paths and manifests often hold patients' names."""
 
 import re
+from collections.abc import Iterable
 
-CLINICAL_COLUMNS = {
-    *("site", "centre", "center", "split", "negative_type", "grade", "isup", "pirads", "pi_rads", "zone"),
-    *("vendor", "manufacturer", "scanner", "scanner_model", "field_strength", "coil"),
-    *("missing_sequences", "computed_sequences"),
+import pandas as pd
+
+_PLAIN_WORDS = {
+    *("run", "runs", "out", "output", "outputs", "result", "results", "report", "study", "maps", "cspca"),
+    *("evaluate", "evaluation", "eval", "inference", "import", "imported", "test", "val", "external", "real"),
+    *("fold", "seed", "cv", "model", "backbone", "refine", "refined", "evidence", "p2a", "p2b", "a2"),
+    *("demo", "phantom", "phantoms", "picai", "prostatex", "prostate", "nnunet", "mine", "tmp"),
 }
-"""Those that results are split by unasked."""
-
 _PLACEHOLDER = "[path]"
 _SUFFIX = r"\.(?:nii\.gz|nii|mh[ad]|raw|nrrd|dcm|ima|zip|np[yz]|csv|xlsx|bval|pth?)\b(?:#\S+)?"
 _BETWEEN_CLAUSES = re.compile(r"(: |; |\n)")
@@ -31,3 +33,18 @@ def without_paths(message: str) -> str:
         )
         parts[index] = _PLACEHOLDER if is_relative or is_subject else _FILE_NAME.sub(_PLACEHOLDER, clause)
     return "".join(parts)
+
+
+def is_plain_name(folder: str) -> bool:
+    """Whether a folder's name is made of common words and short numbers, so that it can identify no one."""
+    words = [word for word in re.split(r"[-_. ]", folder.lower()) if word]
+    is_common = all(
+        word in _PLAIN_WORDS or word.rstrip("0123456789") in {*_PLAIN_WORDS, ""} for word in words
+    )
+    return is_common and sum(map(str.isdigit, folder)) <= 4
+
+
+def patient_numbers(tables: Iterable[pd.DataFrame]) -> dict[str, str]:
+    """A stand-in for each patient id. Their order is that of the case ids, so it tells nothing more."""
+    patients = pd.concat([cases["patient_id"] for cases in tables]).sort_index(kind="stable").unique()
+    return {patient: f"patient-{number}" for number, patient in enumerate(patients, start=1)}

@@ -1,10 +1,9 @@
-"""Measuring runs, and grouping those that differ only in their training seed."""
+"""One model's measured runs, over its training seeds and its folds."""
 
-import logging
+from collections import ChainMap
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,16 @@ from analysis.bootstrap import Estimate
 from analysis.comparison import MATCHED_SENSITIVITY, Comparison, compare_runs, pair_cases, pair_run
 from analysis.errors import InputError, UndefinedError, attempt
 from analysis.evidence_metrics import evidence_metrics
-from analysis.region_table import FALSE_POSITIVE_KINDS, region_thresholds, run_regions
+from analysis.map_scores import MapScores
+from analysis.performance import Predictions, Result, performance
+from analysis.region_table import FALSE_POSITIVE_KINDS
+from analysis.report.table import counted, span_in_words
 from analysis.resemblance import resemblance
 from analysis.run import Run
-from analysis.summary import MapResults, score_maps, summarise
+from analysis.summary import thresholds_in_words
 
 PHANTOM_LABEL = "Phantom data or phantom-trained weights: not a clinical result"
 """Carried by each figure and table file, since those get copied out of the report."""
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Options:
     by: Sequence[str] = ()
     """Manifest columns to split results by, besides the clinical ones with few values."""
     gallery: int = 12
+    link_viewer: bool = False
+    """Link to the viewer even through folders whose names might identify someone."""
 
     def __post_init__(self) -> None:
         if not 0 < self.sensitivity <= 1:
@@ -51,46 +53,88 @@ class MeasuredRun:
     """A run with all that a report needs from its volumes."""
 
     run: Run
-    maps: MapResults
-    summary: dict[str, Any]
+    maps: MapScores
+    counts: dict[str, int]
+    """As in `metrics.json`."""
     region_thresholds: dict[str, float]
     regions: pd.DataFrame
     evidence: pd.DataFrame | None
 
-    @property
-    def folder_name(self) -> str:
-        return self.run.folder.resolve().name
-
-    @property
-    def name(self) -> str:
-        seed = self.run.header.seed
-        return self.folder_name if seed is None else f"seed {seed}"
-
 
 @dataclass(eq=False)
 class Series:
-    """One model on one cohort in one scenario, with a run for each training seed."""
+    """One model in one scenario. Its folds share no patient, and each has a run for each training seed."""
 
     number: int
     options: Options
-    runs: list[MeasuredRun] = field(default_factory=list)
+    folds: list[list[MeasuredRun]]
+
+    @property
+    def runs(self) -> list[MeasuredRun]:
+        return [measured for fold in self.folds for measured in fold]
+
+    @property
+    def seeds(self) -> int:
+        return len(self.folds[0])
+
+    @property
+    def pooled(self) -> bool:
+        """Whether it is a cross-validation."""
+        return len(self.folds) > 1
 
     @property
     def first(self) -> Run:
-        return self.runs[0].run
+        return self.folds[0][0].run
+
+    def name(self, measured: MeasuredRun) -> str:
+        """What tells a run from the others. Its folder's name might be a patient's."""
+        header = measured.run.header
+        parts = [f"fold {header.fold}"] * self.pooled + [f"seed {header.seed}"] * (header.seed is not None)
+        return ", ".join(parts) or "run"
+
+    @property
+    def seed_names(self) -> list[str]:
+        """For each row of a `column`."""
+        rows = (sorted({str(fold[row].run.header.seed) for fold in self.folds}) for row in range(self.seeds))
+        return ["run" if "None" in seeds else f"seed {', '.join(seeds)}" for seeds in rows]
 
     @property
     def title(self) -> str:
         header = self.first.header
-        parts = [
-            header.model or self.first.folder.resolve().name,
-            self.variant,
-            _objective(self.first),
-            header.backbone,
-        ]
+        parts = [header.model or "Model", self.variant, self.first.objective, header.backbone]
         parts += [header.scenario if header.scenario != "ideal" else None]
-        parts += [None if header.fold is None else f"fold {header.fold}"]
+        parts += [
+            "cross-validation" if self.pooled else None if header.fold is None else f"fold {header.fold}"
+        ]
         return " · ".join(str(part) for part in parts if part)
+
+    @property
+    def description(self) -> str:
+        """How many cases, folds and seeds it has."""
+        text = counted(len(self.listed[0]), "listed case")
+        text += f", pooled out of fold from {len(self.folds)} folds" * self.pooled
+        return text + f", under {self.seeds} seeds" * (self.seeds > 1) + "."
+
+    @property
+    def threshold_words(self) -> str:
+        """Where cases are flagged, to follow "at"."""
+        pairs = {(measured.run.threshold, measured.run.bare_threshold) for measured in self.runs}
+        if len(pairs) == 1:
+            return f"a threshold of {thresholds_in_words(*pairs.pop())}"
+        own, bare = map(span_in_words, zip(*pairs, strict=True))
+        return f"each run's own threshold, {own}" + f" ({bare} for the backbone)" * (bare != own)
+
+    @property
+    def outline_words(self) -> str:
+        """The probability at which the model's false positives are outlined."""
+        return span_in_words([measured.region_thresholds["model"] for measured in self.runs])
+
+    @property
+    def outline_caption(self) -> str:
+        """The same as a sentence, with the backbone's."""
+        bare = span_in_words([measured.region_thresholds[next(iter(self.models))] for measured in self.runs])
+        other = f" ({bare} for the backbone)" * (bare != self.outline_words)
+        return f"False positives are outlined above a probability of {self.outline_words}{other}."
 
     @property
     def variant(self) -> str:
@@ -122,30 +166,63 @@ class Series:
         }
         return {"lesion": "Lesion", **suspects, "benign": "Benign mirror", "control": "Random control"}
 
+    def _by_seed(self, tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
+        return [pd.concat(tables[seed :: self.seeds]) for seed in range(self.seeds)]
+
+    @cached_property
+    def listed(self) -> list[pd.DataFrame]:
+        """Each seed's table of all the cases."""
+        return self._by_seed([measured.run.cases for measured in self.runs])
+
+    @cached_property
+    def paired_by_run(self) -> list[pd.DataFrame]:
+        """Each run's table of the labelled cases that every seed of its fold processed."""
+        folds = (
+            {f"run {n}": measured.run.cases for n, measured in enumerate(fold, start=1)}
+            for fold in self.folds
+        )
+        return [table for fold in folds for table in pair_cases(fold)]
+
     @cached_property
     def paired(self) -> list[pd.DataFrame]:
-        """Each run's table of the labelled cases that every run processed."""
-        return pair_cases({str(measured.run.folder): measured.run.cases for measured in self.runs})
+        """The same for each seed, with the folds pooled."""
+        return self._by_seed(self.paired_by_run)
+
+    def predictions(self, model: str) -> list[Predictions]:
+        """By seed."""
+        maps = [
+            ChainMap(*(measured.maps.models.get(model, {}) for measured in runs))
+            for runs in zip(*self.folds, strict=True)
+        ]
+        prefix = self.first.models[model]
+        return [
+            Predictions.of(cases, prefix, scores) for cases, scores in zip(self.paired, maps, strict=True)
+        ]
+
+    @cached_property
+    def performance(self) -> dict[str, dict[str, Result]]:
+        """The headline metrics by model, and their change."""
+        return performance({model: self.predictions(model) for model in self.models})
 
     @property
     def cases(self) -> pd.DataFrame:
         return self.paired[0]
 
     def column(self, name: str, model: str = "model") -> np.ndarray:
-        """A model's `score` or `flagged`, shaped (runs, cases)."""
+        """A model's `score` or `flagged`, shaped (seeds, cases)."""
         return np.array([table[self.first.models[model] + name] for table in self.paired])
 
     @cached_property
     def regions(self) -> pd.DataFrame:
         return pd.concat(
-            [measured.regions.assign(run=measured.name) for measured in self.runs], ignore_index=True
+            [measured.regions.assign(run=self.name(measured)) for measured in self.runs], ignore_index=True
         )
 
     @cached_property
     def evidence(self) -> pd.DataFrame | None:
         """Every run's rows of `evidence.csv`, if every run has them."""
         tables = [
-            measured.evidence.assign(run=measured.name)
+            measured.evidence.assign(run=self.name(measured))
             for measured in self.runs
             if measured.evidence is not None
         ]
@@ -184,47 +261,14 @@ class Series:
         }
 
 
-def load_series(folders: Sequence[Path], options: Options) -> list[Series]:
-    """Measure the runs, and group them."""
-    runs = [Run.load(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
-    if not runs:
-        raise InputError("a report needs at least one run folder")
-    for column in options.by:
-        if not any(column in run.strata for run in runs):
-            known = ", ".join(dict.fromkeys(name for run in runs for name in run.strata)) or "none"
-            raise InputError(f"no run has a manifest column named {column}; their columns are: {known}")
-    everything: list[Series] = []
-    for run, thresholds in [(run, region_thresholds(run, options.threshold)) for run in runs]:
-        logger.info("Measuring %s", run.folder)
-        series = next((series for series in everything if _is_another_seed(run, series)), None)
-        if series is None:
-            everything.append(series := Series(len(everything) + 1, options))
-        maps = score_maps(run)
-        regions = run_regions(run, options.threshold)
-        series.runs.append(MeasuredRun(run, maps, summarise(run, maps), thresholds, regions, run.evidence()))
-    return everything
+def same_cohort(first: pd.DataFrame, second: pd.DataFrame) -> bool:
+    """Whether two `Run.cases` list the same cases, of the same patients, with no labels that disagree."""
+    patients = [cases["patient_id"].sort_index() for cases in (first, second)]
+    disagree = (first["label"] - second["label"]).abs() > 0
+    same_kind = first["phantom"].eq(1).any() == second["phantom"].eq(1).any()
+    return bool(same_kind and patients[0].equals(patients[1]) and not disagree.any())
 
 
-def same_cohort(first: Run, second: Run) -> bool:
-    """Whether two runs list the same cases, of the same patients, with no labels that disagree."""
-    patients = [run.cases["patient_id"].sort_index() for run in (first, second)]
-    disagree = (first.cases["label"] - second.cases["label"]).abs() > 0
-    return first.phantom == second.phantom and patients[0].equals(patients[1]) and not disagree.any()
-
-
-def _objective(run: Run) -> str | None:
-    """What a refinement head was trained for, if not by the paper's recipe."""
-    return run.header.provenance.get("training", {}).get("settings", {}).get("objective")
-
-
-def _is_another_seed(run: Run, series: Series) -> bool:
-    seeds = [member.header.seed for member in (run, *(measured.run for measured in series.runs))]
-    shared = ("model", "variant", "backbone", "scenario", "fold", "demo_weights", "min_volume_mm3")
-    return (
-        None not in seeds
-        and seeds.count(seeds[0]) == 1
-        and all(getattr(run.header, key) == getattr(series.first.header, key) for key in shared)
-        and _objective(run) == _objective(series.first)
-        and run.models == series.first.models
-        and same_cohort(run, series.first)
-    )
+def share_no_one(first: pd.DataFrame, second: pd.DataFrame) -> bool:
+    """Whether two `Run.cases` have neither a case nor a patient in common, as two folds do."""
+    return not (first.index.isin(second.index).any() or first["patient_id"].isin(second["patient_id"]).any())

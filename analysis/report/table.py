@@ -1,14 +1,19 @@
 """A table whose cells keep their meaning until they are written as HTML or as CSV."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from analysis.bootstrap import Estimate
+from analysis.bootstrap import Estimate, Interval
 from analysis.errors import UndefinedError
 from analysis.significance import seed_summary
+from analysis.summary import probability_in_words
+
+LONGEST_WORD = 16
+"""A longer word of text may be broken across lines."""
 
 
 class OverSeeds(NamedTuple):
@@ -29,6 +34,10 @@ class Tally(NamedTuple):
 
 class P(float):
     """A p value."""
+
+
+class Probability(float):
+    """A threshold or a case's score, which may lie very near 0 or 1."""
 
 
 def over_seeds(values: list[Any]) -> OverSeeds | UndefinedError:
@@ -68,6 +77,13 @@ class Table:
         return sum(max(map(len, column)) + 2 for column in texts) > 70
 
     @property
+    def narrowest(self) -> int:
+        """Its width in characters when every cell wraps. Print scales the type so that this fits."""
+        texts = [[column, *(show(row.get(column)) for row in self.rows)] for column in self.columns]
+        longest = (max(len(word) for text in column for word in ["0", *text.split()]) for column in texts)
+        return sum(min(length, LONGEST_WORD) + 2 for length in longest)
+
+    @property
     def reasons(self) -> list[str]:
         """Why some cells are undefined."""
         return list(dict.fromkeys(reason for row in self.rows for reason in _reasons(row)))
@@ -87,7 +103,7 @@ def _reasons(row: dict[str, Any]) -> list[str]:
 
 def _parts(column: str, cell: Any) -> dict[str, Any]:
     match cell:
-        case Estimate():
+        case Interval():
             return {column: cell.value, f"{column}, 95% low": cell.low, f"{column}, 95% high": cell.high}
         case OverSeeds():
             return {column: cell.mean, f"{column}, SD": cell.sd}
@@ -104,6 +120,8 @@ def show(cell: Any) -> str:
     match cell:
         case Estimate():
             return f"{_signed(cell.value)} [{_signed(cell.low)}, {_signed(cell.high)}]"
+        case Interval():
+            return f"{cell.value:z.3f} [{cell.low:z.3f}, {cell.high:z.3f}]"
         case OverSeeds():
             return show(cell.mean) + ("" if cell.sd is None else f" ± {cell.sd:.3f}")
         case Tally(held, planned, undefined, missing):
@@ -115,6 +133,8 @@ def show(cell: Any) -> str:
             return ""
         case float() if math.isnan(cell):
             return "undefined"
+        case Probability():
+            return probability_in_words(cell)
         case P() if cell < 0.001:
             return "< 0.001"
         case float():
@@ -124,3 +144,18 @@ def show(cell: Any) -> str:
 
 def _signed(value: float) -> str:
     return f"{value:+z.3f}"
+
+
+def has_long_word(cell: Any) -> bool:
+    """Whether a cell is text that may be broken anywhere. A number never is."""
+    return isinstance(cell, str) and any(len(word) > LONGEST_WORD for word in cell.split())
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as "1 patient" or "2 patients"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def span_in_words(probabilities: Sequence[float]) -> str:
+    """Such as "0.5" or "0.31 to 0.62"."""
+    return " to ".join(dict.fromkeys(map(probability_in_words, (min(probabilities), max(probabilities)))))

@@ -1,13 +1,9 @@
 import csv
 import gc
-import json
-import os
 import re
 import shutil
-import subprocess
 import tracemalloc
 from dataclasses import replace
-from urllib.parse import unquote
 from xml.etree import ElementTree
 
 import pandas as pd
@@ -16,26 +12,13 @@ import pytest
 from analysis.__main__ import main
 from analysis.files import read_table, write_table
 from analysis.report import Options, write_report
-from analysis.report.series import load_series
+from analysis.report.loading import load_series
 from analysis.run_writer import CaseInfo
+from tests.analysis.browser import opened, page_facts
 from tests.analysis.builders import LESION, MIMIC, logit_map, make_study, painted, refined_cohort, write_run
 
 MARKUP = "<img src=x onerror=alert(1)>"
 FORMULA = "=HYPERLINK(1)"
-PAGE_FACTS = """<iframe src="report/index.html" width="{width}" height="900"></iframe><pre></pre><script>
-onload = () => {{
-  const page = frames[0].document, all = (selector) => [...page.querySelectorAll(selector)];
-  document.querySelector("pre").textContent = encodeURIComponent(JSON.stringify({{
-    text: page.body.innerText,
-    cases: all(".case").map((each) => each.textContent),
-    plots: all("img").map((each) => each.naturalWidth),
-    outlines: all("path.suspect").map((each) => each.getBoundingClientRect().width),
-    addresses: all("[src], [href]").map((each) => each.getAttribute("src") ?? each.getAttribute("href")),
-    scripts: all("script, [onerror]").length,
-    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-  }}));
-}};
-</script>"""
 
 
 def html_of(tmp_path, *runs, **options):
@@ -67,52 +50,27 @@ def reported(tmp_path_factory):
     return folder
 
 
-def rendered(reported, tmp_path, width):
-    """What Chromium shows of the page in `reported / "report"`."""
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        (pytest.fail if os.environ.get("CSPCA_REQUIRE_ALL_TESTS") else pytest.skip)("chromium is not on PATH")
-    (reported / "frame.html").write_text(PAGE_FACTS.format(width=width))
-    flags = [
-        *(
-            "--headless",
-            "--disable-gpu",
-            "--disable-quic",
-            "--no-first-run",
-            "--disable-background-networking",
-        ),
-        *("--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"),
-        *("--allow-file-access-from-files", f"--user-data-dir={tmp_path}", "--dump-dom"),
-        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
-    ]
-    dom = subprocess.run(
-        [chromium, *flags, (reported / "frame.html").as_uri()],
-        capture_output=True,
-        text=True,
-        check=True,
-        timeout=120,
-    ).stdout
-    return json.loads(unquote(re.search("<pre>(.*?)</pre>", dom)[1]))
-
-
 @pytest.mark.parametrize("width", [1200, 400])
-def test_the_page_renders_in_chromium_without_a_network(reported, tmp_path, width):
-    page = rendered(reported, tmp_path, width)
-    assert {MARKUP, FORMULA} <= set(page["cases"])
-    assert "<b>lost" in page["text"]
-    assert (page["scripts"], page["overflow"]) == (0, 0)
-    assert len(page["plots"]) == 3
-    assert min(page["plots"] + page["outlines"]) > 0
+def test_the_page_renders_in_chromium_without_a_network(reported, width):
+    with opened(reported / "report/index.html", width) as page:
+        facts = page_facts(page)
+    assert {MARKUP, FORMULA} <= set(facts["cases"])
+    assert "<b>lost" in facts["text"]
+    assert (facts["scripts"], facts["overflow"]) == (1, 0)
+    assert len(facts["plots"]) == 3
+    assert min(facts["plots"] + facts["outlines"]) > 0
     assert all(
-        each.startswith(("data:", "#")) or (reported / "report" / each).is_file()
-        for each in page["addresses"]
+        address.startswith(("data:", "#"))
+        for address in facts["addresses"]
+        if "#case=" not in address and address != "../run/index.html"
     )
-    assert page["text"].count("not a medical device") == 1
-    assert "Synthetic phantoms" in page["text"]
+    assert facts["text"].count("not a medical device") == 1
+    assert "Synthetic phantoms" in facts["text"]
 
 
 def test_the_page_opens_with_the_answers_that_were_painted(reported):
     html = (reported / "report/index.html").read_text(encoding="utf-8")
-    assert verdicts(html) == ["Yes", "Cancer, more than benign tissue"]
+    assert verdicts(html) == ["Flagged 12 of 12 cases with cancer", "Yes", "Cancer, more than benign tissue"]
     assert table(reported, "1-contrast").loc["Lesion", "ADC"] == pytest.approx(-0.5, abs=0.02)
 
 
@@ -192,12 +150,12 @@ EDGE_CASES = {
     "unlabelled": (
         lambda: cohort([None], make_study(), ALARM, ALARM),
         "without a label",
-        ["Cannot tell"] * 2,
+        ["Flagged 1 of 1"],
     ),
     "all failed": (
         lambda: cohort([0, 1], make_study(), QUIET * float("nan")),
         "Cases that failed",
-        ["Cannot tell"] * 2,
+        ["No case was processed"],
     ),
     "few patients": (lambda: refined_cohort(4), "no tune.csv", ["Too few patients to tell"] * 2),
     "a shift only": (
@@ -208,7 +166,7 @@ EDGE_CASES = {
     "a harmful head": (
         lambda: swapped(refined_cohort(24)),
         "-75.0 points",
-        ["No, it did worse than the backbone", "Cancer, more than benign tissue"],
+        ["No, it did worse than the original", "Cancer, more than benign tissue"],
     ),
 }
 
@@ -217,8 +175,8 @@ EDGE_CASES = {
 @pytest.mark.parametrize(("cases", "words", "expected"), EDGE_CASES.values(), ids=EDGE_CASES)
 def test_an_awkward_run_gets_a_stated_result(tmp_path, cases, words, expected):
     html = html_of(tmp_path, write_run(tmp_path / "run", cases()))
-    text = re.sub("<[^>]*>", " ", html)
-    assert verdicts(html) == expected
+    text = re.sub(r"(?s)<script>.*?</script>|<[^>]*>", " ", html)
+    assert verdicts(html)[-2:] == expected
     assert words in text
     assert not re.search(r"\b(nan|None|inf)\b|&lt;NA", text)
 

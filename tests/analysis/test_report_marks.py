@@ -77,8 +77,10 @@ def test_absent_and_computed_sequences_are_marked_in_every_output(tmp_path):
     for path in run.glob("a/*.nii.gz"):
         assert nib.load(path).header["descrip"].item().endswith(b"result; missing ADC; computed HBV")
     for text in (format_summary(summarise_run(run)), write_report([run], tmp_path / "report").read_text()):
-        assert "Cases scored without HBV or ADC, at a threshold meant for all three sequences: 1." in text
-        assert re.search("Cases whose HBV was computed.*: 1", text)
+        assert re.search(
+            "Cases scored without (HBV|high-b diffusion) or ADC, at a threshold meant .*: 1", text
+        )
+        assert re.search("Cases whose (HBV|high-b diffusion) was computed.*: 1", text)
         assert "whose ADC" not in text
 
 
@@ -92,6 +94,6 @@ def test_the_headline_is_about_the_refined_models_own_false_positives(tmp_path):
         bare = logit_map(*hit, (MIMIC, 2), (ELSEWHERE, 2))
         cases.append((CaseInfo(str(number), str(number), label), study, refined, bare))
     html = write_report([write_run(tmp_path / "run", cases)], tmp_path / "report").read_text()
-    assert re.findall(r'class="verdict">(.*?)<', html)[1] == "Benign tissue, more than cancer"
+    assert re.findall(r'class="verdict">(.*?)<', html)[2] == "Benign tissue, more than cancer"
     assert "24: 12 gone, 12 shrunk and 0 no smaller, with 0 new" in html
-    assert "calls 24 suppressed" in html
+    assert read_table(tmp_path / "report/tables/1-false-positive-changes.csv")["Suppressed"].item() == "24"

@@ -15,8 +15,9 @@ from analysis.report.study import digest_run, write_study_report
 from analysis.run import Run
 from analysis.run_writer import CaseInfo
 from analysis.summary import summarise_run
+from tests.analysis.browser import opened, page_facts, unprinted_rows
 from tests.analysis.builders import LESION, MIMIC, logit_map, make_study, refined_cohort, write_run
-from tests.analysis.test_report import MARKUP, rendered
+from tests.analysis.test_report import MARKUP
 
 SCENARIOS = ["ideal", *map("_".join, product(("missing", "artifact"), ("t2w", "hbv", "adc")))]
 BUNDLES = {None: "backbone_a2", "paper": "p2a_refine", "case_level": "p2a_refine"}
@@ -64,7 +65,9 @@ def scored(folder, each, bare, refined, cancers=(3, 4), **description):
         (CaseInfo(name, name, label), study, *map(logit_map, peaks))
         for name, (study, label, *peaks) in zip(ids, maps, strict=True)
     ]
-    write_run(folder / each["run"], cases, seed=each["seed"], scenario=each["scenario"], **description)
+    write_run(
+        folder / each["run"], cases, **{key: each[key] for key in ("seed", "fold", "scenario")}, **description
+    )
     return each
 
 
@@ -77,7 +80,12 @@ def tally(row, column):
 
 
 def text_of(page):
-    return re.sub(r"<style>.*?</style>|<[^>]*>", " ", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    return re.sub(
+        r"<style>.*?</style>|<script>.*?</script>|<[^>]*>",
+        " ",
+        page.read_text(encoding="utf-8"),
+        flags=re.DOTALL,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -166,15 +174,16 @@ def test_failures_are_named_as_text_and_phantoms_labelled(refined):
     cohorts = table(refined, "study-cohorts")
     assert list(cohorts.loc["Held out, fold 1", ["Studies", "With cancer", "Without"]]) == [6, 2, 4]
     files = {str(path.relative_to(page.parent)) for path in page.parent.glob("*/*")}
-    assert files == set(re.findall(r'download href="(.*?)"', html))
+    assert files == set(re.findall(r'data-file="(.*?)"', html))
     assert all("not a clinical result" in (page.parent / name).read_text(encoding="utf-8") for name in files)
 
 
-def test_the_page_fits_a_phone_in_chromium(refined, tmp_path):
-    page = rendered(refined, tmp_path, 400)
+def test_the_page_fits_a_phone_in_chromium(refined):
+    with opened(refined / "report/index.html", 400) as shown:
+        page = page_facts(shown)
     assert f"Study: {MARKUP}" in page["text"]
     assert f"[path]: {MARKUP}" in page["text"]
-    assert (page["scripts"], page["overflow"]) == (0, 0)
+    assert (page["scripts"], page["overflow"]) == (1, 0)
     assert min(page["plots"]) > 0
 
 
@@ -190,6 +199,35 @@ def test_a_moved_study_gives_the_same_tables_without_its_volumes(refined, tmp_pa
         for folder in (tmp_path / "out", refined / "report")
     )
     assert ours == theirs
+
+
+def test_every_cell_of_the_page_is_printed(refined, tmp_path):
+    assert unprinted_rows(refined / "report/index.html", tmp_path) == []
+
+
+@pytest.mark.parametrize("primary", [True, False])
+def test_a_cross_validation_is_pooled_and_audited_over_all_its_folds(tmp_path, primary):
+    """The head clears 1, 2 and 3 of each fold's 4 negatives, all of which the backbone flags."""
+    jobs = [
+        scored(
+            tmp_path,
+            job("paper", ["one"] * (fold == 0) + ["folds"], fold=fold),
+            [1] * 4,
+            [-1] * (fold + 1) + [1] * (3 - fold),
+        )
+        for fold in range(3)
+    ]
+    order = ["folds", "one"] if primary else ["one", "folds"]
+    plan = {name: {"refinement": ["paper"]} for name in order}
+    text = text_of(write_study_report(write_study(tmp_path, jobs, analyses=plan)))
+    rows = table(tmp_path, "analysis-folds-pooled", "Model")
+    assert dict(rows["Specificity"]) == {"backbone": 0, "paper recipe": 0.5, "change": 0.5}
+    assert list(rows.loc["paper recipe", ["Folds", "Cases", "PI-CAI AP"]]) == [3, 18, 1]
+    assert rows.loc["change", "Specificity, 95% low"] > 0
+    audit = table(tmp_path, f"{'primary' if primary else 'pooled'}-held_out-contrast")["Regions"]
+    assert (audit["False positive, backbone"], audit["False positive, refined"]) == (12, 6)
+    assert "3 of 3 folds pooled" in text
+    assert not (tmp_path / "report/tables/analysis-one-pooled.csv").exists()
 
 
 def paper_plan():

@@ -11,7 +11,8 @@ from monai.bundle import ConfigWorkflow
 from scipy import special
 
 from analysis.errors import InputError
-from analysis.report.series import Options, load_series
+from analysis.report.loading import load_series
+from analysis.report.series import Options
 from analysis.run import Run
 from cspca.cli import main
 from cspca.handoff.calibrate import calibrate, weights_of

@@ -106,4 +106,5 @@ def test_a_study_folder_is_finished_and_gives_the_same_tables(old, tmp_path, cap
     assert "4 of 4 jobs are already done" in capsys.readouterr().out
     assert analysis(["report", str(study), "--out", str(tmp_path)]) == 0
     for then in (study / "report/tables").glob("*.csv"):
-        pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "tables" / then.name), pd.read_csv(then))
+        today, released = pd.read_csv(tmp_path / "tables" / then.name), pd.read_csv(then)
+        pd.testing.assert_frame_equal(today[released.columns], released)

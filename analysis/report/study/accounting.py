@@ -1,9 +1,13 @@
 """What the experiment saw, and what it did not: cohorts, jobs without a result, and studies left out."""
 
 from collections import Counter
+from functools import cache
+from pathlib import Path
 
+from analysis.report.links import CaseLink, viewer_address
 from analysis.report.privacy import without_paths
-from analysis.report.study.observations import NO_RESULT, Experiment, finished, groups_by
+from analysis.report.series import Options
+from analysis.report.study.observations import NO_RESULT, Experiment, Job, finished, groups_by
 from analysis.report.table import Table
 
 _COUNTS = {
@@ -46,16 +50,26 @@ def cohorts(experiment: Experiment) -> Table:
     return Table("cohorts", "Cohorts", caption, rows)
 
 
-def left_out(experiment: Experiment) -> Table:
-    """The studies that some evaluation could not score."""
-    runs = Counter(
-        (job.cohort_name, case_id, without_paths(reason))
-        for job in finished(experiment.observations)
-        for case_id, reason in job.measured["left_out"].items()
-    )
+def left_out(experiment: Experiment, out: Path, options: Options) -> Table:
+    """The studies that some evaluation could not score, each linked to the first such run's viewer."""
+    runs: dict[tuple[str, str, str], list[Job]] = {}
+    for job in finished(experiment.observations):
+        for case_id, reason in job.measured["left_out"].items():
+            runs.setdefault((job.cohort_name, case_id, without_paths(reason)), []).append(job)
+
+    @cache
+    def viewer(job: Job) -> str | None:
+        folder = experiment.folder
+        return viewer_address(folder / str(job.run), out, any_names=options.link_viewer, own_below=folder)
+
     rows = [
-        {"Cohort": cohort, "Study": case_id, "Runs": count, "Reason": reason}
-        for (cohort, case_id, reason), count in runs.items()
+        {
+            "Cohort": cohort,
+            "Study": CaseLink.of(case_id, viewer(jobs[0])),
+            "Runs": len(jobs),
+            "Reason": reason,
+        }
+        for (cohort, case_id, reason), jobs in runs.items()
     ]
     caption = "These were neither flagged nor cleared in so many runs."
     return Table("left-out", "Studies left out", caption, rows, folded=len(rows) > 20, grouped=1)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from analysis.errors import UndefinedError
-from analysis.report.answers import Answer, counted, false_positives, judge_head
+from analysis.report.answers import Answer, false_positives, judge_head
 from analysis.report.study import evidence, refinement
 from analysis.report.study.observations import Experiment, Job, distinct, groups_by, over_runs
 from analysis.report.study.primary import CloseUp
 from analysis.report.study.refinement import Effects
-from analysis.report.table import OverSeeds, Tally, show
+from analysis.report.table import OverSeeds, Tally, counted, show
 
 
 def answers(
@@ -19,14 +19,14 @@ def answers(
     jobs = next(iter(evidence.scopes(experiment).values()))
     backbones, scenarios = evidence.across_backbones(jobs), evidence.across_scenarios(jobs)
     resemblance = [
-        replace(false_positives(close_up.main), question=f"Contrast with the gland · {close_up.cohort}")
+        replace(false_positives(close_up.main), question=f"Contrast with the gland · {close_up.title}")
         for close_up in close_ups
     ]
     found = {
-        "Does the refinement head help, beyond moving the threshold?": _heads(experiment, effects),
+        "Does refining the detector help, beyond moving the threshold?": _heads(experiment, effects),
         "What do the false positives resemble?": [
-            *([_reproduction(backbones, "backbone", "fold")] if backbones else []),
-            *([_reproduction(scenarios, "scenario")] if scenarios else []),
+            *([_reproduction(backbones, backbone="network", fold="fold")] if backbones else []),
+            *([_reproduction(scenarios, scenario="scenario")] if scenarios else []),
             *resemblance,
             *_variants(evidence.most_variants(experiment)),
         ],
@@ -56,7 +56,7 @@ def _head(question: str, effects: Effects, heads: list[Job]) -> Answer:
             "threshold, specificity goes from {:.0%} to {:.0%} and sensitivity from {:.0%} to {:.0%}."
         ).format(*stored)
         if effect.unchanged:
-            basis += f" In {counted(effect.unchanged, 'run')} every case has exactly the backbone's score."
+            basis += f" In {counted(effect.unchanged, 'run')} every case has exactly its original score."
     return judge_head(question, effect, basis)
 
 
@@ -65,8 +65,8 @@ def _runs(count: Tally) -> str:
     return show(count).replace(whole, f"{count.held} of {counted(count.planned, 'run')}", 1)
 
 
-def _reproduction(jobs: list[Job], *fields: str) -> Answer:
-    across = " and ".join(counted(len(distinct(jobs, field)), field) for field in fields)
+def _reproduction(jobs: list[Job], **nouns: str) -> Answer:
+    across = " and ".join(counted(len(distinct(jobs, field)), noun) for field, noun in nouns.items())
     suspects, lesions = (evidence.above_benign(jobs, kind) for kind in ("false_positive", "lesion"))
     detail = f"Lesions stand above benign tissue in {_runs(lesions)}."
     for metric, words in {
@@ -95,4 +95,4 @@ def _variants(observations: Sequence[Job]) -> list[Answer]:
     best, second, *_ = sorted(errors, key=errors.__getitem__)
     detail = f"Mean absolute error: {', '.join(f'{name} {show(error)}' for name, error in means.items())}."
     detail += f" It is below {second} in {_runs(evidence.error_changes(groups[best], groups[second])[1])}."
-    return [Answer("Which evidence head predicts contrast best?", best.capitalize(), detail, "plain")]
+    return [Answer("Which variant predicts contrast best?", best.capitalize(), detail, "plain")]

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from analysis.report import figures
-from analysis.report.answers import counted
+from analysis.report.clinical_section import clinical_questions
 from analysis.report.figures import Figure
-from analysis.report.page import Section, earlier_files, files_of, publish, render, section_of
+from analysis.report.publishing import Section, earlier_files, files_of, publish, render, section_of
 from analysis.report.series import Options
 from analysis.report.study import accounting, evidence, plots, primary, refinement
 from analysis.report.study.answers import answers
 from analysis.report.study.observations import Experiment, Job, distinct, load_experiment, runs_cell
 from analysis.report.study.primary import CloseUp
 from analysis.report.study.refinement import Effects
-from analysis.report.table import Table, show
+from analysis.report.table import Table, counted, show
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,21 @@ def write_study_report(study_dir: Path, out: Path | None = None, options: Option
         chapters = [
             *_analyses(experiment, effects, options),
             _reproduction(experiment),
-            *_close_ups(experiment, close_ups),
-            _accounting(experiment),
+            *_close_ups(close_ups),
+            _accounting(experiment, page.parent, options),
         ]
     chapters = [chapter for chapter in chapters if any(section.items for section in chapter.sections)]
+    sections = [section for chapter in chapters for section in chapter.sections]
+    files = files_of(sections, {}, experiment.synthetic)
     html = render(
         "study.html",
+        files,
         experiment=experiment,
         chapters=chapters,
         answers=answers(experiment, effects, close_ups),
         shifts=accounting.shift_warnings(experiment),
     )
-    sections = [section for chapter in chapters for section in chapter.sections]
-    return publish(page, html, files_of(sections, {}, experiment.synthetic), earlier)
+    return publish(page, html, files, earlier)
 
 
 def _stems(names: Iterable[str]) -> list[str]:
@@ -80,7 +82,13 @@ def _analyses(experiment: Experiment, effects: Effects, options: Options) -> lis
             predictions += primary.prediction(experiment, options, observations)
         sections = [
             section_of(
-                "Detection", prefix, [refinement.performance(heads), refinement.backbones(observations)]
+                "Detection",
+                prefix,
+                [
+                    primary.pooled(experiment, options, observations),
+                    refinement.performance(heads),
+                    refinement.backbones(observations),
+                ],
             ),
             section_of("The refinement head against its own backbone", prefix, gains),
             section_of("The evidence head", prefix, [*predictions, *evidence.tables(observations)]),
@@ -103,28 +111,32 @@ def _reproduction(experiment: Experiment) -> Chapter:
     return Chapter("Reproduction", description, sections)
 
 
-def _close_ups(experiment: Experiment, close_ups: Sequence[CloseUp]) -> list[Chapter]:
+def _close_ups(close_ups: Sequence[CloseUp]) -> list[Chapter]:
     chapters = []
-    for close_up, stem in zip(close_ups, _stems(close_up.cohort for close_up in close_ups), strict=True):
-        prefix = f"primary-{stem}"
-        sections = [section_of("What the false positives look like", prefix, primary.contrast(close_up))]
+    cohorts = list(dict.fromkeys(close_up.cohort for close_up in close_ups))
+    stems = dict(zip(cohorts, _stems(cohorts), strict=True))
+    for close_up in close_ups:
+        prefix = f"{close_up.prefix}-{stems[close_up.cohort]}"
+        sections = [
+            section_of("Clinical questions", prefix, clinical_questions(close_up.main)[1]),
+            section_of("What the false positives look like", prefix, primary.contrast(close_up)),
+        ]
         sections += [
             section_of(f"What the {name} recipe changes", f"{prefix}-{recipe}", primary.suppression(series))
             for (name, series), recipe in zip(close_up.recipes.items(), _stems(close_up.recipes), strict=True)
         ]
-        description = f"From the primary analysis, {next(iter(experiment.analyses))}: {close_up.description}."
-        chapters.append(Chapter(f"In depth: {close_up.cohort}", description, sections))
+        chapters.append(Chapter(f"In depth: {close_up.title}", close_up.description, sections))
     return chapters
 
 
-def _accounting(experiment: Experiment) -> Chapter:
+def _accounting(experiment: Experiment, out: Path, options: Options) -> Chapter:
     sections = [
         section_of(
             "Studies",
             "study",
             [
                 accounting.cohorts(experiment),
-                accounting.left_out(experiment),
+                accounting.left_out(experiment, out, options),
                 accounting.not_trained_on(experiment),
             ],
         ),

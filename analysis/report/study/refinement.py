@@ -12,6 +12,7 @@ import pandas as pd
 from analysis.bootstrap import FEWEST_PATIENTS
 from analysis.comparison import Change, Comparison, PairedRun, compare_runs, pair_cases, pair_run
 from analysis.errors import UndefinedError, attempt
+from analysis.performance import METRIC_NAMES
 from analysis.report.comparison_tables import gain_cell, significance_cells
 from analysis.report.detection_tables import stored_metric
 from analysis.report.study.observations import (
@@ -29,9 +30,8 @@ from analysis.report.study.observations import (
     runs_cell,
     varying,
 )
-from analysis.report.table import Table, Tally, show
+from analysis.report.table import Table, Tally, show, span_in_words
 from analysis.run import Run
-from analysis.summary import METRIC_NAMES
 
 _RUNS_IN_MEMORY = 64
 _INTERVALS = (
@@ -138,6 +138,17 @@ def _rows(
     return [named | cells(effects.over_backbone(group)) for named, group in groups]
 
 
+def _thresholds(jobs: Sequence[Job], key: str) -> str:
+    # A backbone with no threshold of its own shares the head's.
+    stored = [job.summary.get(key, job.summary["threshold"]) for job in finished(jobs)]
+    return span_in_words(stored) if stored else "none"
+
+
+def _stored_thresholds(heads: Sequence[Job]) -> str:
+    before, after = (_thresholds(heads, key) for key in ("bare_threshold", "threshold"))
+    return f"Stored thresholds: {before} for the backbones, and {after} for the refined models."
+
+
 def tables(effects: Effects, heads: Sequence[Job]) -> list[Table]:
     """By setting, and then for the unperturbed scans by backbone, fold and run."""
     stored = (
@@ -149,11 +160,16 @@ def tables(effects: Effects, heads: Sequence[Job]) -> list[Table]:
         f"threshold that finds at least {effects.target:.0%} of the cancers."
     )
     tests = (
+        f"At a sensitivity of at least {effects.target:.0%}. "
         "McNemar's test counts each patient without cancer once. The one-sided Wilcoxon test takes runs as "
         "independent, as the paper does. No p is corrected for the number of tests."
     )
     views = {
-        "stored": ("At the stored threshold", f"{stored} {_INTERVALS}", stored_cells),
+        "stored": (
+            "At the stored threshold",
+            f"{stored} {_stored_thresholds(heads)} {_INTERVALS}",
+            stored_cells,
+        ),
         "matched": ("At matched sensitivity", f"{matched} {_INTERVALS}", _matched_cells),
         "tests": ("Tests at matched sensitivity", tests, lambda outcome: significance_cells(outcome.effect)),
     }
@@ -161,6 +177,8 @@ def tables(effects: Effects, heads: Sequence[Job]) -> list[Table]:
         _table(name, title, caption, _rows(effects, heads, cells, Setting="setting"), grouped=1, folded=more)
         for (name, (title, caption, cells)), more in zip(views.items(), (False, False, True), strict=True)
     ]
+    brief = dict.fromkeys(views, f"At a sensitivity of at least {effects.target:.0%}.")
+    brief["stored"] = _stored_thresholds(heads)
     ideal = [job for job in heads if job.ideal]
     splits = {
         "backbone": varying(ideal, Backbone="backbone"),
@@ -173,7 +191,9 @@ def tables(effects: Effects, heads: Sequence[Job]) -> list[Table]:
             if columns and (name != "tests" or split == "seed"):
                 rows = _rows(effects, ideal, cells, Cohort="cohort_name", **columns)
                 layout = {"grouped": 1 + len(columns), "folded": split == "seed"}
-                shown.append(_table(f"{name}-by-{split}", f"{title}, by {split}", "", rows, **layout))
+                shown.append(
+                    _table(f"{name}-by-{split}", f"{title}, by {split}", brief[name], rows, **layout)
+                )
     return sorted([*shown[:2], _recipes(effects, heads), *shown[2:]], key=lambda table: table.folded)
 
 
@@ -186,7 +206,10 @@ def _recipes(effects: Effects, heads: Sequence[Job]) -> Table:
             pairs = [(one, other) for one in ones for other in others if one.checkpoint == other.checkpoint]
             cells = _matched_cells(effects.between(pairs))
             rows.append(named | {"Recipes": f"{first} → {second}"} | cells)
-    caption = "At matched sensitivity, between heads on the same backbone and the cases that both processed."
+    caption = (
+        f"At a sensitivity of at least {effects.target:.0%}, between heads on the same backbone and the "
+        "cases that both processed."
+    )
     return _table("recipes", "One recipe against the other", caption, rows)
 
 
@@ -218,7 +241,7 @@ def performance(heads: Sequence[Job]) -> Table:
                 rows[-1] |= _paired_cells(recipe, jobs, metric)
     caption = (
         "Mean ± SD over the runs that have a value; sensitivity and specificity at the stored threshold. "
-        f"Runs with a result: {'; '.join(counts)}."
+        f"{_stored_thresholds(heads)} Runs with a result: {'; '.join(counts)}."
     )
     return Table("performance", "Performance", caption, rows, grouped=1)
 
@@ -232,6 +255,9 @@ def backbones(observations: Sequence[Job]) -> Table:
         once = [jobs[0] for jobs in grouped(ranked, lambda job: job.checkpoint).values()]
         cells = {name: over_runs(_values(once, "bare", metric)) for metric, name in METRIC_NAMES.items()}
         rows.append(named | {"Runs": runs_cell(once)} | cells)
-    caption = "Without a head, at the stored threshold. Mean ± SD over the runs that have a value."
+    caption = (
+        f"Without a head, at the stored threshold of {_thresholds(observations, 'bare_threshold')}. "
+        "Mean ± SD over the runs that have a value."
+    )
     folded = len(distinct(observations, "backbone")) == 1 and len(heads_of(observations)) > 0
     return Table("backbones", "The backbones alone", caption, rows, grouped=1, folded=folded)

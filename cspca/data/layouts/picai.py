@@ -1,10 +1,12 @@
 """PI-CAI: the images anywhere below the source, with a checkout of picai_labels."""
 
 import logging
+import math
 import re
 from dataclasses import replace
 from pathlib import Path
 
+from analysis.clinical_columns import highest_pirads
 from analysis.errors import InputError
 from analysis.prepared import SEQUENCES
 from cspca.data.layouts.common import PICAI_ID, images_by_stem, read_folds
@@ -20,6 +22,7 @@ _GLANDS = "anatomical_delineations/whole_gland/AI/Bosma22b"
 _EXPERT_LESIONS = "csPCa_lesion_delineations/human_expert/resampled"
 _POOCH_LESIONS = "csPCa_lesion_delineations/human_expert/Pooch25"
 _MARKSHEET_COLUMNS = ("patient_id", "study_id", "case_cspca", "case_isup", "histopath_type", "center")
+_CLINICAL_COLUMNS = {"age": "patient_age", "psa": "psa", "psad": "psad"}
 
 
 def find_cases(source: Path, files: list[Path]) -> list[Case] | None:
@@ -89,4 +92,7 @@ def _with_findings(case: Case, row: Row) -> Case:
     else:
         negative_type = "biopsy-negative" if row.value("histopath_type") else "never biopsied"
     strata = {"site": row.value("center"), "negative_type": negative_type}
+    strata |= {name: row.value(column) for name, column in _CLINICAL_COLUMNS.items()}
+    pirads = highest_pirads(row.value("lesion_pirads"))
+    strata["pirads"] = "" if math.isnan(pirads) else f"{pirads:g}"
     return replace(case, label=label, grade=grade, strata=strata)

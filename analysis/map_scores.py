@@ -1,0 +1,102 @@
+"""What each case's map shows against its uncropped lesion mask.
+
+This is the slow part of measuring a run, so it is kept in the run's folder for the report.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from analysis import picai
+from analysis.files import write_text
+from analysis.masks import bounding_box, mask_dice
+from analysis.prepared import PreparedStudy
+from analysis.regions import lesions
+from analysis.run import Run
+from analysis.run_folder import next_earlier_folder
+from analysis.run_header import IMPORTED
+
+FILE_NAME = "map_scores.json"
+_FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class MapScore(picai.CaseMatches):
+    """One model on one case. Without a lesion there is no Dice."""
+
+    dice: float | None = None
+
+
+@dataclass
+class MapScores:
+    """Those of a run's scored cases."""
+
+    models: dict[str, dict[str, MapScore]] = field(default_factory=dict)
+    """By model and case id."""
+    shares_in_field: list[float] = field(default_factory=list)
+    """For each lesion, the share of it that the model was shown."""
+    positive_without_mask: int = 0
+
+    def add(self, run: Run, case_id: str, study: PreparedStudy) -> None:
+        lesion = study.scan_lesion()
+        if lesion is None:
+            if run.cases.at[case_id, "label"]:
+                self.positive_without_mask += 1
+                return
+            lesion = np.zeros(study.scan_grid.shape, dtype=bool)
+        if run.header.kind != IMPORTED:
+            for region in lesions(lesion):
+                shown = study.scan_grid.cropped(region.box).take(study.inside, study.grid, nearest=True)
+                self.shares_in_field.append(float(shown[region.mask].mean()))
+        for model in run.models:
+            probability = run.probability(case_id, model)
+            box = bounding_box((probability != 0) | lesion)  # Most of a large scan lies outside the field.
+            probability, truth = probability[box], lesion[box]
+            matches, level = picai.match_lesions(probability, truth), np.float64(run.outline_threshold(model))
+            rows = [(int(hit), float(peak), float(overlap)) for hit, peak, overlap in matches.rows]
+            dice = mask_dice(probability > level, truth) if truth.any() else None
+            self.models.setdefault(model, {})[case_id] = MapScore(rows, matches.confidence, dice)
+
+    @classmethod
+    def measure(cls, run: Run) -> Self:
+        """From the maps, which are then no longer needed: the result is kept in the run's folder."""
+        scores = cls()
+        for case_id in run.scored.index:
+            scores.add(run, case_id, run.study(case_id))
+        write_text(run.folder / FILE_NAME, json.dumps(asdict(scores) | {"key": content_key(run.folder)}))
+        return scores
+
+    @classmethod
+    def kept(cls, run: Run) -> Self | None:
+        """What `measure` left, unless the run or one of its maps has changed since."""
+        stored = read_kept(path := run.folder / FILE_NAME)
+        if stored.pop("key", None) != content_key(run.folder):
+            return None
+        written = path.stat().st_mtime_ns
+        if any(image.stat().st_mtime_ns > written for image in run.folder.glob("*/*probability.nii.gz")):
+            return None
+        models = {
+            model: {case_id: MapScore(**score) for case_id, score in cases.items()}
+            for model, cases in stored.pop("models").items()
+        }
+        return cls(models, **stored)
+
+
+def content_key(folder: Path) -> str:
+    """Changes with a run's results. A new run in the same folder takes up another `_earlier` folder."""
+    sources = [folder / name for name in ("run.json", "cases.csv", "evidence.csv")]
+    hashes = [hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else "" for path in sources]
+    return " ".join([str(_FORMAT_VERSION), version("cspca"), next_earlier_folder(folder).name, *hashes])
+
+
+def read_kept(path: Path) -> dict[str, Any]:
+    """Nothing for a file that is absent or damaged, since it can be made again."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
