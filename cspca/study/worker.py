@@ -17,7 +17,6 @@ from pathlib import Path
 from filelock import FileLock
 
 from analysis.errors import InputError, WriteError
-from cspca.networks.allocator import reuse_freed_memory
 from cspca.study.errors import JobFailedError, root_cause
 from cspca.study.jobs import Job
 from cspca.study.store import LOG, WEIGHTS, Outcome, Store
@@ -111,6 +110,8 @@ def _die_if_cuda_is_broken() -> None:
 
 
 def _take_over_process() -> None:
+    from cspca.networks.allocator import reuse_freed_memory  # Loads torch, which a dry run does without.
+
     reuse_freed_memory()
     # Dask spawns daemons, which may have no children, and would spawn a data loader's anew for each epoch.
     multiprocessing.current_process().daemon = False

@@ -13,7 +13,7 @@ from analysis.errors import InputError
 from cspca.study.cluster import KeepBalancing, job_resources, local_cluster, visible_gpus, worker_options
 from cspca.study.worker import _refuse_to_kill_another_worker
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "study.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs" / "reference" / "study.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

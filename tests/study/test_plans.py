@@ -23,7 +23,7 @@ from cspca.workflows import transforms
 from tests.bundles.site import edited_copy
 from tests.study.plans import NARROW, write_plan
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "study.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs" / "reference" / "study.md").read_text(encoding="utf-8")
 ONE = {"analyses": {"a": {}}}
 
 
