@@ -33,17 +33,19 @@ def _regions(run: Path, threshold: float | None = None) -> str:
 
 
 def _report(runs: list[Path], out: Path, **options: Any) -> str:
+    from analysis.experiment_record import FILE_NAME
     from analysis.report import Options, write_report
     from analysis.report.study import write_study_report
-    from analysis.report.study.observations import STUDY_FILE
 
-    if not (studies := [folder for folder in runs if (folder / STUDY_FILE).is_file()]):
+    if not (experiments := [folder for folder in runs if (folder / FILE_NAME).is_file()]):
         return str(write_report(runs, out, Options(**options)))
     if len(runs) > 1:
-        raise InputError(f"{studies[0]} is a study, which gets a report of its own; name it alone")
-    if unused := [f"--{name}" for name in options if name not in ("sensitivity", "prevalence", "by")]:
-        raise InputError(f"{studies[0]} is a study, and only a report on runs takes {' or '.join(unused)}")
-    return str(write_study_report(studies[0], out, Options(**options)))
+        raise InputError(f"{experiments[0]} is a study, which gets a report of its own; name it alone")
+    if unused := [f"--{name}" for name in options if name in ("threshold", "gallery")]:
+        raise InputError(
+            f"{experiments[0]} is a study, and only a report on runs takes {' or '.join(unused)}"
+        )
+    return str(write_study_report(experiments[0], out, Options(**options)))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,14 +64,14 @@ def _parser() -> argparse.ArgumentParser:
     metrics = command("metrics", _metrics, "write RUN/metrics.json and print the headline metrics")
     regions = command("regions", _regions, "write RUN/regions.csv: every region with its contrast ratios")
     report = command("report", _report, "write one HTML page, with its tables as CSV and its figures as SVG")
-    for each in (metrics, regions):
-        each.add_argument("run", type=Path, metavar="RUN")
+    for subparser in (metrics, regions):
+        subparser.add_argument("run", type=Path, metavar="RUN")
     report.add_argument(
         "runs", type=Path, nargs="+", metavar="RUN", help="run folders, or one study's folder"
     )
     report.add_argument("--out", type=Path, required=True, metavar="DIR")
-    for each in (regions, report):
-        each.add_argument(
+    for subparser in (regions, report):
+        subparser.add_argument(
             "--threshold",
             type=float,
             help="the probability that outlines a false positive (default: 0.5, or the run's if lower)",
@@ -79,11 +81,22 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--by", action="append", metavar="COLUMN", help="also split results by this manifest column"
     )
-    report.add_argument("--gallery", type=int, metavar="N", help="false positives to picture (default: 12)")
+    report.add_argument(
+        "--gallery",
+        type=int,
+        metavar="N",
+        help="missed cancers and false positives to picture, of each (default: 12)",
+    )
+    report.add_argument(
+        "--link_viewer",
+        action="store_true",
+        help="link cases to the viewer, whatever folder names that puts in the page",
+    )
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
     arguments = vars(_parser().parse_args(argv))
     logging.basicConfig(format="%(message)s")

@@ -27,6 +27,8 @@ _NUMERIC = ("label", "score", "flagged", "bare_score", "bare_flagged", "phantom"
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """A finished run."""
+
     folder: Path
     header: RunHeader
     cases: pd.DataFrame
@@ -80,6 +82,11 @@ class Run:
     def strata(self) -> list[str]:
         """The columns of `cases` that came from the manifest."""
         return self.header.strata
+
+    @property
+    def objective(self) -> str | None:
+        """What a refinement head was trained for, if not by the paper's recipe."""
+        return self.header.provenance.get("training", {}).get("settings", {}).get("objective")
 
     @property
     def phantom(self) -> bool:

@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from analysis import suppression
-from analysis.bootstrap import FEWEST_PATIENTS, Estimate, bootstrap_mean
+from analysis.bootstrap import FEWEST_PATIENTS, Estimate
 from analysis.calibration import Scaling, brier_score, fit_platt, fit_temperature
-from analysis.comparison import Comparison, compare_models, pair_cases
+from analysis.comparison import Change, Comparison, compare_models, pair_cases
 from analysis.errors import UndefinedError, attempt
-from analysis.metrics import matched_point, of_class, operating_curve
+from analysis.metrics import matched_point, operating_curve
 from analysis.report.series import MeasuredRun, Series, same_cohort
-from analysis.report.table import P, Table, over_seeds, show
+from analysis.report.table import P, Probability, Table, over_seeds
 from analysis.significance import seed_wilcoxon
 
+_TOO_FEW = UndefinedError(f"a class has fewer than {FEWEST_PATIENTS} patients")
 _MATCHED = (
     "Each model gets the most specific threshold that finds at least {:.0%} of the cancers. Intervals come "
     "from 10,000 resamples of patients, each with its own thresholds. McNemar's test counts patients' "
@@ -24,62 +26,46 @@ _MATCHED = (
 )
 
 
-def _comparison_cells(result: Comparison | UndefinedError) -> dict[str, Any]:
+def gain_cell(change: Change) -> Estimate | float:
+    """The mean change, with its interval where it has one."""
+    return change.estimate or float(change.by_run.mean())
+
+
+def significance_cells(result: Comparison | UndefinedError) -> dict[str, Any]:
+    """The gain at matched sensitivity, and the tests of it."""
     if isinstance(result, UndefinedError):
         return {"Gain in specificity": result}
-    too_few = UndefinedError(f"a class has fewer than {FEWEST_PATIENTS} patients, too few for an interval")
+    gains = result.matched_specificity.by_run
     return {
-        "Sensitivity before": result.sensitivity[0],
-        "Sensitivity after": result.sensitivity[1],
-        "Specificity before": result.specificity[0],
-        "Specificity after": result.specificity[1],
-        "Gain in specificity": result.gain or too_few,
-        "Bootstrap p": P(result.gain.p) if result.gain else too_few,
+        "Gain in specificity": gain_cell(result.matched_specificity),
+        "Bootstrap p": P(result.gain.p) if result.gain else _TOO_FEW,
         "Patients cleared": result.cleared,
         "Newly flagged": result.newly_flagged,
         "McNemar p": P(result.mcnemar_p),
+        "Wilcoxon p": P(seed_wilcoxon(gains)) if len(gains) > 1 else None,
     }
 
 
+def _comparison_cells(result: Comparison | UndefinedError) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    if isinstance(result, Comparison):
+        cells["Threshold before"], cells["Threshold after"] = map(Probability, special.expit(result.cuts))
+        for name, rates in (("Sensitivity", result.sensitivity), ("Specificity", result.specificity)):
+            cells[f"{name} before"], cells[f"{name} after"] = rates
+    return cells | {name: cell for name, cell in significance_cells(result).items() if cell is not None}
+
+
 def matched(series: Series) -> Table:
-    results = {series.runs[0].name: series.head_effect}
+    """The head against its backbone at matched sensitivity."""
+    results = dict(zip(series.seed_names, series.head_effect_by_seed, strict=True))
+    results |= {"All seeds": series.head_effect} if series.seeds > 1 else {}
     caption = "From backbone to refined model. " + _MATCHED.format(series.options.sensitivity)
-    if len(series.runs) > 1:
-        seeds = series.head_effect_by_seed
-        results = dict(zip([each.name for each in series.runs], seeds, strict=True))
-        results["All seeds"] = series.head_effect
-        if gains := [
-            each.specificity[1] - each.specificity[0] for each in seeds if isinstance(each, Comparison)
-        ]:
-            caption += (
-                f" Over seeds the gain is {show(over_seeds(gains))}; "
-                f"one-sided Wilcoxon p {show(P(seed_wilcoxon(gains)))}."
-            )
     rows = [{"Run": name} | _comparison_cells(result) for name, result in results.items()]
     return Table("matched-sensitivity", "The head at matched sensitivity", caption, rows)
 
 
-def at_threshold(series: Series) -> Table:
-    more_flags = (series.column("flagged") - series.column("flagged", "bare")).mean(axis=0)
-    labels, patients = series.cases["label"], series.cases["patient_id"]
-
-    def change(label: int) -> Estimate:
-        return bootstrap_mean(
-            of_class(more_flags if label else -more_flags, labels, label), patients[labels == label]
-        )
-
-    rows = [
-        {"Metric": name, "Change": attempt(change, label)}
-        for name, label in (("Sensitivity", 1), ("Specificity", 0))
-    ]
-    caption = (
-        "Refined less backbone, with 95% intervals. Raising the threshold alone also trades one for the "
-        "other."
-    )
-    return Table("change-at-threshold", "The head at the run's threshold", caption, rows)
-
-
 def baselines(series: Series) -> Table:
+    """The head beside moving the threshold, and beside rescaling the scores."""
     methods: dict[str, tuple[str, Callable[..., Scaling] | None]] = {
         "Threshold sweep": ("bare_score", None),
         "Temperature scaling": ("bare_score", fit_temperature),
@@ -87,9 +73,9 @@ def baselines(series: Series) -> Table:
         "Refinement head": ("score", None),
     }
 
-    def measure(each: MeasuredRun, cases: pd.DataFrame, method: str) -> dict[str, float]:
+    def measure(measured: MeasuredRun, cases: pd.DataFrame, method: str) -> dict[str, float]:
         column, fit = methods[method]
-        scaling, tune = Scaling(), each.run.tune_scores()
+        scaling, tune = Scaling(), measured.run.tune_scores()
         if fit:
             if tune is None:
                 raise UndefinedError("the run holds no tune.csv to fit a scaling on")
@@ -105,8 +91,8 @@ def baselines(series: Series) -> Table:
     rows = []
     for method in methods:
         seeds = [
-            attempt(measure, each, cases, method)
-            for each, cases in zip(series.runs, series.paired, strict=True)
+            attempt(measure, measured, cases, method)
+            for measured, cases in zip(series.runs, series.paired_by_run, strict=True)
         ]
         cells = {
             name: over_seeds([seed if isinstance(seed, UndefinedError) else seed[name] for seed in seeds])
@@ -114,6 +100,7 @@ def baselines(series: Series) -> Table:
         }
         rows.append({"Method": method} | cells)
     caption = (
+        f"Each at the threshold that finds at least {series.options.sensitivity:.0%} of the cancers. "
         "Temperature and Platt scaling of the backbone are fitted on the tune set. They can improve the "
         "probabilities (a lower Brier score), but keep the cases in order, so their specificity is the "
         "sweep's."
@@ -132,22 +119,26 @@ def suppression_groups(series: Series) -> tuple[pd.DataFrame, dict[str, pd.Serie
 
 def _fates(series: Series) -> Table:
     rows = [
-        {"Run": each.name}
+        {"Run": series.name(measured)}
         | {
-            fate.capitalize(): int((each.regions["fate"] == fate).sum())
+            fate.capitalize(): int((measured.regions["fate"] == fate).sum())
             for fate in (suppression.GONE, suppression.SHRUNK, suppression.KEPT)
         }
-        | {"New": int(each.regions["created"].sum()), "Suppressed": int(each.regions["suppressed"].sum())}
-        for each in series.runs
+        | {
+            "New": int(measured.regions["created"].sum()),
+            "Suppressed": int(measured.regions["suppressed"].sum()),
+        }
+        for measured in series.runs
     ]
     caption = (
         "Each false positive of the backbone is gone, shrunk or kept. A new one overlaps none of them. "
-        "Suppressed is the paper's count."
+        f"Suppressed is the paper's count. {series.outline_caption}"
     )
     return Table("false-positive-changes", "What the head did to false positives", caption, rows)
 
 
 def suppression_tables(series: Series) -> list[Table]:
+    """What became of the backbone's false positives."""
     regions, groupings = suppression_groups(series)
     tables, tests = [_fates(series)], []
     for name, groups in groupings.items():
@@ -183,9 +174,9 @@ def between_models(everything: list[Series]) -> Table:
     rows = []
     for first, second in combinations(everything, 2):
         scenarios = {series.first.header.scenario for series in (first, second)}
-        if len(scenarios) == 1 and same_cohort(first.first, second.first):
-            tables = pair_cases({str(each.run.folder): each.run.cases for each in first.runs + second.runs})
-            scores = np.split(np.array([table["score"] for table in tables]), [len(first.runs)])
+        if len(scenarios) == 1 and same_cohort(first.listed[0], second.listed[0]):
+            tables = pair_cases({f"table {n}": cases for n, cases in enumerate(first.listed + second.listed)})
+            scores = np.split(np.array([table["score"] for table in tables]), [first.seeds])
             cases = tables[0]
             result = attempt(
                 compare_models, *scores, cases["label"], cases["patient_id"], first.options.sensitivity

@@ -17,7 +17,6 @@ from pathlib import Path
 from filelock import FileLock
 
 from analysis.errors import InputError, WriteError
-from cspca.networks.allocator import reuse_freed_memory
 from cspca.study.errors import JobFailedError, root_cause
 from cspca.study.jobs import Job
 from cspca.study.store import LOG, WEIGHTS, Outcome, Store
@@ -37,6 +36,7 @@ class Call:
 
 
 def run_job(job: Job, call: Call, weights: Outcome | None, _prepared: Outcome | None) -> Outcome:
+    """Do a job unless it is done, or raise `JobFailedError`."""
     store = call.store
     if not store.jobs.is_dir():
         reason = f"the worker on {socket.gethostname()} cannot see {store.root}; use a shared file system"
@@ -110,6 +110,8 @@ def _die_if_cuda_is_broken() -> None:
 
 
 def _take_over_process() -> None:
+    from cspca.networks.allocator import reuse_freed_memory  # Loads torch, which a dry run does without.
+
     reuse_freed_memory()
     # Dask spawns daemons, which may have no children, and would spawn a data loader's anew for each epoch.
     multiprocessing.current_process().daemon = False

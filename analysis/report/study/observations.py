@@ -1,19 +1,17 @@
-"""Reading `study.json`. Every planned evaluation is an observation, whether it gave a result or not."""
+"""Every planned evaluation is an observation, whether it gave a result or not."""
 
-import json
 import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from analysis.digest import read_digest
 from analysis.errors import InputError, UndefinedError
+from analysis.experiment_record import ExperimentRecord, JobRecord
+from analysis.measurements import read_measurements
 from analysis.report.table import OverSeeds, Tally, over_seeds
 from analysis.run_header import IDEAL
 
-STUDY_FILE = "study.json"
-FORMAT_VERSION = 1
 HELD_OUT = "test"
 REFINEMENT, EVIDENCE = "p2a_refine", "p2b_evidence"
 NO_RESULT = UndefinedError("no job gave a result")
@@ -23,28 +21,15 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
-    name: str
-    kind: str
-    status: str
-    reason: str
-    bundle: str | None
-    head: str | None
-    backbone: str | None
-    fold: int | None
-    seed: int | None
-    scenario: str | None
-    cohort: str | None
-    analyses: list[str]
-    run: str | None
-    digest: dict[str, Any]
+class Job(JobRecord):
+    """A job with what was measured on its run."""
+
+    measured: dict[str, Any] = field(default_factory=dict)
     """Empty unless this is an evaluation with a result."""
-    failed_studies: Sequence[str] = ()
-    """The studies that the job could not use, each as "case id: reason"."""
 
     @property
     def summary(self) -> dict[str, Any]:
-        return self.digest["summary"]
+        return self.measured["summary"]
 
     @property
     def checkpoint(self) -> tuple[Any, ...]:
@@ -74,7 +59,9 @@ class Job:
 
 
 @dataclass(frozen=True, eq=False)
-class Study:
+class Experiment:
+    """An experiment's jobs, with their runs' measurements."""
+
     folder: Path
     name: str
     jobs: list[Job]
@@ -84,49 +71,39 @@ class Study:
     """Each one's observations. The first is the primary analysis."""
 
     def any_run(self, flag: str) -> bool:
-        return any(each.summary[flag] for each in finished(self.observations))
+        return any(job.summary[flag] for job in finished(self.observations))
 
     @property
     def synthetic(self) -> bool:
         return self.any_run("phantom") or self.any_run("demo_weights")
 
 
-def load_study(folder: Path) -> Study:
+def load_experiment(folder: Path) -> Experiment:
+    """Read the record, and measure any run that is not yet measured."""
     folder = folder.absolute()
-    name, has_heads, jobs = _read(folder / STUDY_FILE)
-    jobs = [
-        _digested(job, folder) if job.kind == "evaluate" and job.status == "done" else job for job in jobs
-    ]
+    record = ExperimentRecord.read(folder)
+    jobs = [_measured(Job.of(vars(job)), folder) for job in record.jobs]
+    planned = record.plan.get("analyses", {}).items()
+    has_heads = {name: bool(plan.get("refinement") or plan.get("evidence")) for name, plan in planned}
     observations = _in_order([job for job in jobs if job.kind == "evaluate"])
     names = dict.fromkeys([*has_heads, *(name for job in jobs for name in job.analyses)])
     analyses = {
         # An analysis without heads borrows other analyses' runs for their backbone's results alone.
-        name: [each if has_heads.get(name, True) else replace(each, bundle=None) for each in used]
+        name: [job if has_heads.get(name, True) else replace(job, bundle=None) for job in used]
         for name in names
-        if (used := [each for each in observations if name in each.analyses])
+        if (used := [job for job in observations if name in job.analyses])
     }
-    return Study(folder, name, jobs, observations, analyses)
+    return Experiment(folder, record.name, jobs, observations, analyses)
 
 
-def _read(path: Path) -> tuple[str, dict[str, bool], list[Job]]:
-    """The study's name, whether each analysis of its plan has heads, and its jobs."""
-    keys = {each.name for each in fields(Job)} - {"digest"}
-    try:
-        content = json.loads(path.read_bytes())
-        if content["format_version"] <= FORMAT_VERSION:
-            jobs = [Job(**{key: job[key] for key in keys & set(job)}, digest={}) for job in content["jobs"]]
-            planned = content["plan"].get("analyses", {}).items()
-            has_heads = {name: bool(each.get("refinement") or each.get("evidence")) for name, each in planned}
-            return content["name"], has_heads, jobs
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path}: cannot read this study ({type(error).__name__}: {error})") from error
-    raise InputError(f"{path}: written by a newer release of cspca; upgrade to read it")
-
-
-def _digested(job: Job, folder: Path) -> Job:
+def _measured(job: Job, folder: Path) -> Job:
     """A run that cannot be read counts as a failed job, and does not stop the report."""
     try:
-        return replace(job, digest=read_digest(folder / str(job.run)))
+        return (
+            replace(job, measured=read_measurements(folder / job.run))
+            if job.run and job.status == "done"
+            else job
+        )
     except InputError as error:
         logger.warning("%s", error)
         return replace(job, status="failed", reason=f"its run cannot be read: {error}")
@@ -135,37 +112,40 @@ def _digested(job: Job, folder: Path) -> Job:
 def _in_order(observations: list[Job]) -> list[Job]:
     """Names keep the order in which the jobs first give them."""
     places = {
-        field: list(dict.fromkeys(getattr(each, field) for each in observations))
-        for field in ("cohort", "scenario", "backbone", "head")
+        column: list(dict.fromkeys(getattr(job, column) for job in observations))
+        for column in ("cohort", "scenario", "backbone", "head")
     }
 
-    def place(each: Job) -> tuple[Any, ...]:
-        cohort, scenario, backbone, head = (names.index(getattr(each, key)) for key, names in places.items())
-        setting = not each.held_out, cohort, not each.ideal, scenario
-        return *setting, backbone, each.fold or 0, each.seed or 0, head
+    def place(job: Job) -> tuple[Any, ...]:
+        cohort, scenario, backbone, head = (names.index(getattr(job, key)) for key, names in places.items())
+        setting = not job.held_out, cohort, not job.ideal, scenario
+        return *setting, backbone, job.fold or 0, job.seed or 0, head
 
     return sorted(observations, key=place)
 
 
 def finished(observations: Iterable[Job]) -> list[Job]:
-    return [each for each in observations if each.digest]
+    """Those with a result."""
+    return [job for job in observations if job.measured]
 
 
 def grouped(observations: Iterable[Job], key: Callable[[Job], Key]) -> dict[Key, list[Job]]:
+    """By `key`, in the order of first appearance."""
     groups: dict[Key, list[Job]] = {}
-    for each in observations:
-        groups.setdefault(key(each), []).append(each)
+    for job in observations:
+        groups.setdefault(key(job), []).append(job)
     return groups
 
 
-def distinct(observations: Iterable[Job], field: str) -> list[Any]:
-    return list(dict.fromkeys(getattr(each, field) for each in observations))
+def distinct(observations: Iterable[Job], column: str) -> list[Any]:
+    """An attribute's values, in the order of first appearance."""
+    return list(dict.fromkeys(getattr(job, column) for job in observations))
 
 
 def groups_by(observations: Sequence[Job], **columns: str) -> list[tuple[dict[str, Any], list[Job]]]:
-    """Each group's leading cells and its observations. `columns` gives the field under each heading."""
-    groups = grouped(observations, lambda each: tuple(getattr(each, field) for field in columns.values()))
-    orders = [distinct(observations, field) for field in columns.values()]
+    """Each group's leading cells and its observations. `columns` gives the attribute under each heading."""
+    groups = grouped(observations, lambda job: tuple(getattr(job, column) for column in columns.values()))
+    orders = [distinct(observations, column) for column in columns.values()]
     keys = sorted(
         groups, key=lambda key: [order.index(part) for order, part in zip(orders, key, strict=True)]
     )
@@ -174,7 +154,7 @@ def groups_by(observations: Sequence[Job], **columns: str) -> list[tuple[dict[st
 
 def varying(observations: Sequence[Job], **columns: str) -> dict[str, str]:
     """Those of the columns that tell some observations from others."""
-    return {heading: field for heading, field in columns.items() if len(distinct(observations, field)) > 1}
+    return {heading: column for heading, column in columns.items() if len(distinct(observations, column)) > 1}
 
 
 def tally(outcomes: Sequence[Any], planned: int) -> Tally:
@@ -184,13 +164,15 @@ def tally(outcomes: Sequence[Any], planned: int) -> Tally:
 
 
 def defined(values: Sequence[Any]) -> list[Any]:
+    """Without the reasons that stand in for values."""
     return [value for value in values if not isinstance(value, UndefinedError)]
 
 
 def difference(first: Any, second: Any) -> Any:
     """The first less the second, or the reason why one has no value."""
     return (
-        next((each for each in (first, second) if isinstance(each, UndefinedError)), None) or first - second
+        next((value for value in (first, second) if isinstance(value, UndefinedError)), None)
+        or first - second
     )
 
 

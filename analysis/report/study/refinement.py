@@ -10,15 +10,16 @@ import numpy as np
 import pandas as pd
 
 from analysis.bootstrap import FEWEST_PATIENTS
-from analysis.comparison import pair_cases
+from analysis.comparison import Change, Comparison, PairedRun, compare_runs, pair_cases, pair_run
 from analysis.errors import UndefinedError, attempt
-from analysis.paired_runs import Change, Effect, PairedRun, compare_runs, pair_run
+from analysis.performance import METRIC_NAMES
+from analysis.report.comparison_tables import gain_cell, significance_cells
 from analysis.report.detection_tables import stored_metric
 from analysis.report.study.observations import (
     NO_RESULT,
     REFINEMENT,
+    Experiment,
     Job,
-    Study,
     defined,
     difference,
     distinct,
@@ -29,10 +30,8 @@ from analysis.report.study.observations import (
     runs_cell,
     varying,
 )
-from analysis.report.table import P, Table, Tally, show
+from analysis.report.table import Table, Tally, show, span_in_words
 from analysis.run import Run
-from analysis.significance import seed_wilcoxon
-from analysis.summary import METRIC_NAMES
 
 _RUNS_IN_MEMORY = 64
 _INTERVALS = (
@@ -45,7 +44,7 @@ _INTERVALS = (
 class Outcome:
     """An effect, and how many of the planned runs are not in it."""
 
-    effect: Effect | UndefinedError
+    effect: Comparison | UndefinedError
     planned: int
     undefined: int
     missing: int
@@ -57,8 +56,8 @@ class Outcome:
 class Effects:
     """Compares groups of runs, once each however many tables and analyses show them."""
 
-    def __init__(self, study: Study, target: float) -> None:
-        self.folder, self.target = study.folder, target
+    def __init__(self, experiment: Experiment, target: float) -> None:
+        self.folder, self.target = experiment.folder, target
         self._cases = lru_cache(_RUNS_IN_MEMORY)(self._load)
         self._paired = lru_cache(_RUNS_IN_MEMORY)(self._pair)
         self._outcome = cache(self._compare)
@@ -75,16 +74,14 @@ class Effects:
 
     def _pair(self, baseline: Job | None, head: Job) -> PairedRun:
         cases = self._cases(head)
-        before = cases[["bare_score", "bare_flagged"]]
-        if baseline:
-            shared = cases.index.intersection(self._cases(baseline).index)
-            other, cases = pair_cases({each.name: self._cases(each).loc[shared] for each in (baseline, head)})
-            before = other[["score", "flagged"]]
-        scores, flagged = np.array([before, cases[["score", "flagged"]]]).transpose(2, 0, 1)
-        return pair_run(cases, scores, flagged, self.target)
+        if baseline is None:
+            return pair_run(cases, self.target)
+        shared = cases.index.intersection(self._cases(baseline).index)
+        before, cases = pair_cases({job.name: self._cases(job).loc[shared] for job in (baseline, head)})
+        return pair_run(cases, self.target, before)
 
     def _compare(self, pairs: tuple[tuple[Job | None, Job], ...]) -> Outcome:
-        done = [pair for pair in pairs if all(job.digest for job in pair if job)]
+        done = [pair for pair in pairs if all(job.measured for job in pair if job)]
         runs = [attempt(self._paired, *pair) for pair in done]
         usable = defined(runs)
         effect: Any = compare_runs(usable, self.target) if usable else [*runs, NO_RESULT][0]
@@ -92,64 +89,44 @@ class Effects:
 
 
 def heads_of(observations: Sequence[Job]) -> list[Job]:
-    return [each for each in observations if each.bundle == REFINEMENT]
+    """The evaluations of refinement heads."""
+    return [job for job in observations if job.bundle == REFINEMENT]
 
 
-def _mean_change(change: Change) -> Any:
-    return change.estimate or float(change.by_run.mean())
-
-
-def _specificities(change: Change) -> dict[str, Any]:
+def _gain_cells(outcome: Outcome, change: Change) -> dict[str, Any]:
     return {
         "Specificity before": over_runs(list(change.before)),
         "Specificity after": over_runs(list(change.after)),
-        "Gain in specificity": _mean_change(change),
+        "Gain in specificity": gain_cell(change),
+        "Positive in": outcome.count(change.by_run > 0),
+        "Negative in": int((change.by_run < 0).sum()),
     }
 
 
 def stored_cells(outcome: Outcome) -> dict[str, Any]:
+    """What the heads change at the thresholds stored with the weights."""
     if isinstance(effect := outcome.effect, UndefinedError):
         return {"Specificity before": effect, "Positive in": outcome.count(np.zeros(0))}
-    before, gains = effect.specificity.before.mean(), effect.specificity.by_run
-    return _specificities(effect.specificity) | {
-        "Relative gain": float(gains.mean() / before) if before else UndefinedError("specificity was zero"),
-        "Positive in": outcome.count(gains > 0),
-        "Negative in": int((gains < 0).sum()),
-        "Sensitivity before": float(effect.sensitivity.before.mean()),
-        "Change in sensitivity": _mean_change(effect.sensitivity),
+    cells = list(_gain_cells(outcome, change := effect.stored_specificity).items())
+    before, gain = change.before.mean(), change.by_run.mean()
+    cells.insert(
+        3, ("Relative gain", float(gain / before) if before else UndefinedError("specificity was zero"))
+    )
+    return dict(cells) | {
+        "Sensitivity before": effect.stored_sensitivity.means[0],
+        "Change in sensitivity": gain_cell(effect.stored_sensitivity),
     }
 
 
 def _matched_cells(outcome: Outcome) -> dict[str, Any]:
     if isinstance(effect := outcome.effect, UndefinedError):
-        return {"Specificity before": effect, "Positive in": outcome.count(np.zeros(0))}
-    gains = effect.matched_specificity.by_run
-    return _specificities(effect.matched_specificity) | {
-        "Positive in": outcome.count(gains > 0),
-        "Negative in": int((gains < 0).sum()),
-        "Sensitivity before": float(effect.sensitivity_reached.before.mean()),
-        "Sensitivity after": float(effect.sensitivity_reached.after.mean()),
-    }
-
-
-def _test_cells(outcome: Outcome) -> dict[str, Any]:
-    if isinstance(effect := outcome.effect, UndefinedError):
-        return {"Gain in specificity": effect}
-    gain = effect.matched_specificity
-    too_few = UndefinedError(f"a class has fewer than {FEWEST_PATIENTS} patients")
-    wilcoxon = attempt(seed_wilcoxon, gain.by_run) if len(gain.by_run) > 1 else None
-    return {
-        "Gain in specificity": _mean_change(gain),
-        "Bootstrap p": P(gain.estimate.p) if gain.estimate else too_few,
-        "Patients cleared": effect.cleared,
-        "Newly flagged": effect.newly_flagged,
-        "McNemar p": P(effect.mcnemar_p),
-        "Wilcoxon p": P(wilcoxon) if isinstance(wilcoxon, float) else wilcoxon,
-    }
+        return stored_cells(outcome)
+    reached = zip(("Sensitivity before", "Sensitivity after"), effect.sensitivity, strict=True)
+    return _gain_cells(outcome, effect.matched_specificity) | dict(reached)
 
 
 def _table(name: str, title: str, caption: str, rows: list[dict[str, Any]], **layout: Any) -> Table:
-    """The fullest row sets the order of the columns, as an undefined one has only some of them."""
+    """The longest row sets the order of the columns, as an undefined one has only some of them."""
     columns = max(rows, key=len, default={})
     return Table(name, title, caption, [dict.fromkeys(columns) | row for row in rows], **layout)
 
@@ -159,6 +136,17 @@ def _rows(
 ) -> list[dict[str, Any]]:
     groups = groups_by(heads, **columns, Recipe="head_name")
     return [named | cells(effects.over_backbone(group)) for named, group in groups]
+
+
+def _thresholds(jobs: Sequence[Job], key: str) -> str:
+    # A backbone with no threshold of its own shares the head's.
+    stored = [job.summary.get(key, job.summary["threshold"]) for job in finished(jobs)]
+    return span_in_words(stored) if stored else "none"
+
+
+def _stored_thresholds(heads: Sequence[Job]) -> str:
+    before, after = (_thresholds(heads, key) for key in ("bare_threshold", "threshold"))
+    return f"Stored thresholds: {before} for the backbones, and {after} for the refined models."
 
 
 def tables(effects: Effects, heads: Sequence[Job]) -> list[Table]:
@@ -172,19 +160,26 @@ def tables(effects: Effects, heads: Sequence[Job]) -> list[Table]:
         f"threshold that finds at least {effects.target:.0%} of the cancers."
     )
     tests = (
+        f"At a sensitivity of at least {effects.target:.0%}. "
         "McNemar's test counts each patient without cancer once. The one-sided Wilcoxon test takes runs as "
         "independent, as the paper does. No p is corrected for the number of tests."
     )
     views = {
-        "stored": ("At the stored threshold", f"{stored} {_INTERVALS}", stored_cells),
+        "stored": (
+            "At the stored threshold",
+            f"{stored} {_stored_thresholds(heads)} {_INTERVALS}",
+            stored_cells,
+        ),
         "matched": ("At matched sensitivity", f"{matched} {_INTERVALS}", _matched_cells),
-        "tests": ("Tests at matched sensitivity", tests, _test_cells),
+        "tests": ("Tests at matched sensitivity", tests, lambda outcome: significance_cells(outcome.effect)),
     }
     shown = [
         _table(name, title, caption, _rows(effects, heads, cells, Setting="setting"), grouped=1, folded=more)
         for (name, (title, caption, cells)), more in zip(views.items(), (False, False, True), strict=True)
     ]
-    ideal = [each for each in heads if each.ideal]
+    brief = dict.fromkeys(views, f"At a sensitivity of at least {effects.target:.0%}.")
+    brief["stored"] = _stored_thresholds(heads)
+    ideal = [job for job in heads if job.ideal]
     splits = {
         "backbone": varying(ideal, Backbone="backbone"),
         "fold": varying(ideal, Fold="fold"),
@@ -196,18 +191,25 @@ def tables(effects: Effects, heads: Sequence[Job]) -> list[Table]:
             if columns and (name != "tests" or split == "seed"):
                 rows = _rows(effects, ideal, cells, Cohort="cohort_name", **columns)
                 layout = {"grouped": 1 + len(columns), "folded": split == "seed"}
-                shown.append(_table(f"{name}-by-{split}", f"{title}, by {split}", "", rows, **layout))
+                shown.append(
+                    _table(f"{name}-by-{split}", f"{title}, by {split}", brief[name], rows, **layout)
+                )
     return sorted([*shown[:2], _recipes(effects, heads), *shown[2:]], key=lambda table: table.folded)
 
 
 def _recipes(effects: Effects, heads: Sequence[Job]) -> Table:
     rows = []
-    for named, group in groups_by([each for each in heads if each.ideal], Cohort="cohort_name"):
-        for (first, ones), (second, others) in combinations(grouped(group, lambda j: j.head_name).items(), 2):
+    for named, group in groups_by([job for job in heads if job.ideal], Cohort="cohort_name"):
+        for (first, ones), (second, others) in combinations(
+            grouped(group, lambda job: job.head_name).items(), 2
+        ):
             pairs = [(one, other) for one in ones for other in others if one.checkpoint == other.checkpoint]
             cells = _matched_cells(effects.between(pairs))
             rows.append(named | {"Recipes": f"{first} → {second}"} | cells)
-    caption = "At matched sensitivity, between heads on the same backbone and the cases that both processed."
+    caption = (
+        f"At a sensitivity of at least {effects.target:.0%}, between heads on the same backbone and the "
+        "cases that both processed."
+    )
     return _table("recipes", "One recipe against the other", caption, rows)
 
 
@@ -218,7 +220,7 @@ def _metric(job: Job, model: str, metric: str) -> Any:
 
 
 def _values(jobs: Sequence[Job], model: str, metric: str) -> list[Any]:
-    return [_metric(each, model, metric) for each in finished(jobs)]
+    return [_metric(job, model, metric) for job in finished(jobs)]
 
 
 def _paired_cells(recipe: str, heads: Sequence[Job], metric: str) -> dict[str, Any]:
@@ -228,10 +230,10 @@ def _paired_cells(recipe: str, heads: Sequence[Job], metric: str) -> dict[str, A
 
 
 def performance(heads: Sequence[Job]) -> Table:
-    """The paper's Tables 2 and 5."""
+    """Every metric before and after each recipe, as in the paper's Tables 2 and 5."""
     rows, counts = [], []
-    for named, group in groups_by([each for each in heads if each.ideal], Cohort="cohort_name"):
-        recipes = grouped(group, lambda each: each.head_name)
+    for named, group in groups_by([job for job in heads if job.ideal], Cohort="cohort_name"):
+        recipes = grouped(group, lambda job: job.head_name)
         counts += [f"{named['Cohort']}, {name}: {show(runs_cell(jobs))}" for name, jobs in recipes.items()]
         for metric, name in METRIC_NAMES.items():
             rows.append(named | {"Metric": name})
@@ -239,7 +241,7 @@ def performance(heads: Sequence[Job]) -> Table:
                 rows[-1] |= _paired_cells(recipe, jobs, metric)
     caption = (
         "Mean ± SD over the runs that have a value; sensitivity and specificity at the stored threshold. "
-        f"Runs with a result: {'; '.join(counts)}."
+        f"{_stored_thresholds(heads)} Runs with a result: {'; '.join(counts)}."
     )
     return Table("performance", "Performance", caption, rows, grouped=1)
 
@@ -249,10 +251,13 @@ def backbones(observations: Sequence[Job]) -> Table:
     rows = []
     for named, group in groups_by(observations, Setting="setting", Backbone="backbone"):
         # A refined run has the head's threshold, so it comes last.
-        ranked = sorted(group, key=lambda each: (not each.digest, each.bundle == REFINEMENT))
-        once = [jobs[0] for jobs in grouped(ranked, lambda each: each.checkpoint).values()]
+        ranked = sorted(group, key=lambda job: (not job.measured, job.bundle == REFINEMENT))
+        once = [jobs[0] for jobs in grouped(ranked, lambda job: job.checkpoint).values()]
         cells = {name: over_runs(_values(once, "bare", metric)) for metric, name in METRIC_NAMES.items()}
         rows.append(named | {"Runs": runs_cell(once)} | cells)
-    caption = "Without a head, at the stored threshold. Mean ± SD over the runs that have a value."
+    caption = (
+        f"Without a head, at the stored threshold of {_thresholds(observations, 'bare_threshold')}. "
+        "Mean ± SD over the runs that have a value."
+    )
     folded = len(distinct(observations, "backbone")) == 1 and len(heads_of(observations)) > 0
     return Table("backbones", "The backbones alone", caption, rows, grouped=1, folded=folded)
