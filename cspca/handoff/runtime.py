@@ -1,10 +1,13 @@
 """What a whole export needs in order to run where cspca is not installed."""
 
+from collections.abc import Iterable
 from importlib.metadata import requires, version
 from pathlib import Path
 
 import analysis
 import cspca
+from cspca.handoff.container import container_files
+from cspca.handoff.requirements import pins, requirements
 from cspca.runner.bundles import BUNDLES
 from cspca.weights.provenance import Provenance
 
@@ -21,26 +24,49 @@ In this folder, with Python 3.11 or newer:
 
 `python -m cspca.cli` is the `cspca` command. Before relying on the threshold, evaluate on labelled studies
 from your own site and run `python -m cspca.cli calibrate RUN --bundle bundles/{bundle}`.
+
+## As a container
+
+    docker build -t cspca .                                                   # CPU
+    docker build -t cspca --build-arg TORCH_INDEX=https://pypi.org/simple .   # CUDA; run it with --gpus all
+
+    RUN="docker run --rm --read-only --tmpfs /tmp --user $(id -u):$(id -g) -v $PWD/out:/output"
+    mkdir out
+    $RUN --network none -v /path/to/DATASET:/input:ro cspca infer     # results in out/run
+    $RUN --network none -v /path/to/STUDY:/input:ro cspca challenge   # the PI-CAI challenge's folders
+    $RUN -e CSPCA_ARCHIVE_USER -e CSPCA_ARCHIVE_PASSWORD cspca watch https://pacs.example.org/dicom-web
 """
 
 
 def runtime_files(provenance: Provenance) -> dict[str, bytes]:
     """Every member of the export but its bundles."""
     demo = " These weights were trained on phantoms." if provenance.demo else ""
-    return {"README.md": _INSTRUCTIONS.format(bundle=provenance.bundle, demo=demo).encode()} | _code()
+    needed = requirements(["dicom", *provenance.extras.get("needs", ())])
+    texts = {
+        "README.md": _INSTRUCTIONS.format(bundle=provenance.bundle, demo=demo),
+        "requirements.txt": _lines(needed),
+        "constraints.txt": _lines(pins(needed)),
+        f"cspca-{version('cspca')}.dist-info/METADATA": _metadata(),
+        **container_files(provenance.bundle),
+    }
+    return {name: text.encode() for name, text in texts.items()} | _code()
+
+
+def _metadata() -> str:
+    """From it the packages read their own version and dependencies."""
+    fields = ["Metadata-Version: 2.1", "Name: cspca", f"Version: {version('cspca')}"]
+    return _lines([*fields, *(f"Requires-Dist: {line}" for line in requires("cspca") or ())])
+
+
+def _lines(lines: Iterable[object]) -> str:
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _code() -> dict[str, bytes]:
-    """Both packages, with the metadata from which they read their own version and dependencies."""
     packages = [Path(package.__path__[0]) for package in (analysis, cspca)]
-    members = {
+    return {
         path.relative_to(package.parent).as_posix(): path.read_bytes()
         for package in packages
         for path in package.rglob("*")
         if path.suffix in _CODE_SUFFIXES and not path.is_relative_to(BUNDLES)
     }
-    needed = [line for line in requires("cspca") or () if "extra ==" not in line]
-    metadata = ["Metadata-Version: 2.1", "Name: cspca", f"Version: {version('cspca')}"]
-    metadata += [f"Requires-Dist: {line}" for line in needed]
-    texts = {"requirements.txt": needed, f"cspca-{version('cspca')}.dist-info/METADATA": metadata}
-    return members | {name: "".join(f"{line}\n" for line in lines).encode() for name, lines in texts.items()}

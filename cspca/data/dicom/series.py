@@ -1,6 +1,6 @@
 """The MR series in a folder or zip, found by their headers alone."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -19,7 +19,7 @@ from cspca.data.diffusion import shell_of_each
 from cspca.data.volume import Identity
 
 # Classic, enhanced and legacy-converted MR image storage.
-_MR_IMAGES = {"1.2.840.10008.5.1.4.1.1.4", "1.2.840.10008.5.1.4.1.1.4.1", "1.2.840.10008.5.1.4.1.1.4.4"}
+MR_IMAGES = {"1.2.840.10008.5.1.4.1.1.4", "1.2.840.10008.5.1.4.1.1.4.1", "1.2.840.10008.5.1.4.1.1.4.4"}
 
 
 @dataclass
@@ -81,24 +81,29 @@ Catalogue = Callable[[Path], list[Series]]
 
 def list_series(path: Path) -> list[Series]:
     """Every MR series at any depth. A map stored within the series that it comes from is listed by itself."""
+    with opened(path) as container:
+        return series_in(path, container.names(), partial(read_header, container, classes=MR_IMAGES))
+
+
+def series_in(path: Path, names: Iterable[str], header_of: Callable[[str], Dataset | None]) -> list[Series]:
+    """The series of the named files, wherever their headers are kept. `None` stands for no MR image."""
     found: dict[tuple[str, str], Series] = {}
     damaged = []
-    with opened(path) as container:
-        for name in container.names():
-            uid = ""
-            try:
-                if (header := read_header(container, name, _MR_IMAGES)) is None:
-                    continue
-                uid = str(header.SeriesInstanceUID)
-                for frame in frames_of(header, name):
-                    key = (uid, map_in(frame.image_type))
-                    if key not in found:
-                        found[key] = _series(path, header)
-                    found[key].frames.append(frame)
-            except InputError:
-                raise
-            except Exception as error:  # pydicom parses lazily, and fails in many ways on damaged bytes.
-                damaged.append((uid, name, f"{path / name}: is truncated or damaged ({error})"))
+    for name in names:
+        uid = ""
+        try:
+            if (header := header_of(name)) is None:
+                continue
+            uid = str(header.SeriesInstanceUID)
+            for frame in frames_of(header, name):
+                key = (uid, map_in(frame.image_type))
+                if key not in found:
+                    found[key] = _series(path, header)
+                found[key].frames.append(frame)
+        except InputError:
+            raise
+        except Exception as error:  # pydicom parses lazily, and fails in many ways on damaged bytes.
+            damaged.append((uid, name, f"{path / name}: is truncated or damaged ({error})"))
     if damaged and not found:
         raise InputError(damaged[0][2])
     for series in found.values():

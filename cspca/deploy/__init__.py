@@ -1,0 +1,1 @@
+"""Running unattended: beside a hospital's archive, and in the PI-CAI challenge."""

@@ -1,0 +1,76 @@
+"""What the watcher remembers of each study, across restarts. It holds UIDs, and no names."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, field
+from datetime import date
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from analysis.errors import InputError
+
+
+@dataclass
+class Entry:
+    objects: int = -1
+    """How many it had, of any kind, when it was last looked into. While that stays, it is left alone."""
+    is_past: bool = False
+    """Whether it was there at the first poll, and has been left alone since."""
+    is_open: bool = False
+    """Whether it still needs a result."""
+    images: str = ""
+    """The digest of its MR series and their sizes."""
+    changed_at: float = 0
+    inputs: str = ""
+    """The digest of the images on which its last result rests."""
+    results: int = 0
+    """How many it has had, failures included. Reports of setbacks are not."""
+    reports: list[list[str]] = field(default_factory=list)
+    """The series, class and instance UID of each report that was stored."""
+    setbacks: int = 0
+    """Tries in a row that ended in an error which may pass."""
+    retry_at: float = 0
+    deaths: int = 0
+    """Tries in a row during which the process was killed while scoring."""
+
+
+class Ledger:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        database.execute("CREATE TABLE IF NOT EXISTS studies (uid TEXT PRIMARY KEY, entry TEXT)")
+        database.execute("CREATE TABLE IF NOT EXISTS window (id INTEGER PRIMARY KEY, first_day TEXT)")
+
+    @property
+    def first_day(self) -> date | None:
+        """No study before it is waited for. `None` until the first poll."""
+        row = self._database.execute("SELECT first_day FROM window").fetchone()
+        return row and date.fromisoformat(row[0])
+
+    def get(self, uid: str) -> Entry:
+        row = self._database.execute("SELECT entry FROM studies WHERE uid = ?", [uid]).fetchone()
+        return Entry(**json.loads(row[0])) if row else Entry()
+
+    def save(self, entries: dict[str, Entry], first_day: date | None = None) -> None:
+        """All or nothing."""
+        with self._database:
+            rows = [(uid, json.dumps(asdict(entry))) for uid, entry in entries.items()]
+            self._database.executemany("REPLACE INTO studies VALUES (?, ?)", rows)
+            if first_day:
+                self._database.execute("REPLACE INTO window VALUES (1, ?)", [first_day.isoformat()])
+
+
+@contextmanager
+def open_ledger(folder: Path) -> Iterator[Ledger]:
+    """The folder is this process's alone meanwhile."""
+    path = folder / "watch.sqlite"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / "watch.lock", timeout=0), closing(sqlite3.connect(path)) as database:
+            yield Ledger(database)
+    except Timeout:
+        raise InputError(f"{folder}: another `cspca watch` is using it") from None
+    except sqlite3.DatabaseError as error:
+        raise InputError(f"{path}: cannot be used ({error})") from error
