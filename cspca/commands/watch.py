@@ -34,15 +34,11 @@ def run(arguments: Namespace) -> int:
         raise InputError("cspca watch needs two more packages: pip install dicomweb-client highdicom")
     from cspca.deploy.archive import Archive
     from cspca.deploy.watcher import Rules, Watcher
-    from cspca.workflows.settings import flag
 
     _set_up_process()
     archive = Archive(arguments.url)
     rules = Rules(arguments.match, arguments.settle, arguments.days, arguments.since, arguments.dry_run)
     model = load_model(arguments)
-    # Or else every study would get a report of this one fault.
-    allowed = flag("allow_demo_weights", arguments.allow_demo_weights)
-    model.weights.refuse_real_scans(["those in an archive"], allowed)
     # What a dry run has done must not count as stored.
     folder = arguments.out / "dry_run" if arguments.dry_run else arguments.out
     with open_ledger(folder) as ledger:

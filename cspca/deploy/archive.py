@@ -59,7 +59,7 @@ class Archive:
             raise InputError(f"{url}: is not a DICOMweb root, such as https://pacs.example.org/dicom-web")
         self._host = urlsplit(url).netloc
         self._client = DICOMwebClient(url.rstrip("/"), _session(), permissive_uid=True, timeout=_TIMEOUT_S)
-        self._client.set_http_retry_params(retriable_error_codes=())  # The next poll is the retry.
+        self._client.set_http_retry_params(retry=False)  # The next poll is the retry.
 
     def studies(self, first_day: date | None) -> list[Listed]:
         """The MR studies that are dated from that day on, or all."""
@@ -172,16 +172,22 @@ def _session() -> requests.Session:
 
 
 def _every_page(search: Callable[..., list[dict[str, Any]]], uid_keyword: str) -> dict[str, Dataset]:
-    """The client's own paging would never end with an archive that ignores the offset."""
+    """The archive sets the size of a page.
+
+    Orthanc 1.10 gives all at once. Asked for pages, it ends after the first; asked for an offset alone, it
+    starts again, so the client's own paging would never end.
+    """
     found: dict[str, Dataset] = {}
-    offset = 0
+    entries, offset = search(), 0
+    limit = len(entries)
     while True:
-        page = [_dataset(entry) for entry in search(offset=offset or None)]
+        page = map(_dataset, entries)
         new = {uid: header for header in page if (uid := text_of(header, uid_keyword)) and uid not in found}
         if not new:
             return found
         found |= new
-        offset += len(page)
+        offset += len(entries)
+        entries = search(offset=offset, limit=limit)
 
 
 def _dataset(entry: dict[str, Any]) -> Dataset:

@@ -47,7 +47,7 @@ def write_result(result: "Result", folder: Path) -> None:
     verdict = result.verdict
     detection = verdict.study.scan_grid.image(extract_candidates(verdict.probability))
     if result.demo_weights:
-        detection.SetMetaData("Comment", DEMO_MARK)
+        detection.SetMetaData("Caution", DEMO_MARK)
         write_text(folder / "DEMO.txt", f"{DEMO_MARK}\n")  # The likelihood's file has no room for a mark.
     with written_whole(folder / DETECTION_MAP) as scratch:
         try:

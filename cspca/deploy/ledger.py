@@ -36,6 +36,11 @@ class Entry:
     deaths: int = 0
     """Tries in a row during which the process was killed while scoring."""
 
+    @property
+    def is_unfinished(self) -> bool:
+        """Open, or not yet known to need nothing."""
+        return self.is_open or self.setbacks > 0
+
 
 class Ledger:
     def __init__(self, database: sqlite3.Connection) -> None:

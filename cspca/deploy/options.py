@@ -22,10 +22,16 @@ def add_model_arguments(parser: ArgumentParser) -> None:
 
 
 def load_model(arguments: Namespace) -> "cspca.Model":
-    return cspca.load(
+    """Demo weights are refused here, once, and not in a failure for every study."""
+    from cspca.workflows.settings import flag
+
+    allowed = flag("allow_demo_weights", arguments.allow_demo_weights)
+    model = cspca.load(
         arguments.bundle,
-        arguments.allow_demo_weights,
+        allowed,
         arguments.device,
         weights_file=arguments.weights_file,
         flip=arguments.flip or None,
     )
+    model.weights.refuse_real_scans(["those that this command takes"], allowed)
+    return model

@@ -72,11 +72,11 @@ class Watcher:
                 logger.info("Starting from now. For the %d studies that are there, use --since.", len(past))
         for study in studies:
             entry = self._ledger.get(study.uid)
-            if entry.is_open or entry.objects != study.images or (since and entry.is_past):
+            if entry.is_unfinished or entry.objects != study.images or (since and entry.is_past):
                 self._attend(study, entry)
         # The window stays put through an outage, an empty reply, and for as long as a study waits.
         if studies:
-            waiting = [_day(study) for study in studies if self._ledger.get(study.uid).is_open]
+            waiting = [_day(study) for study in studies if self._ledger.get(study.uid).is_unfinished]
             self._ledger.save({}, first_day=min([recent, *filter(None, waiting)]))
 
     def _attend(self, study: Listed, entry: Entry) -> None:
@@ -84,7 +84,9 @@ class Watcher:
             series = self._mr_series(study)
             self._note_changes(study, series, entry)
             due = max(entry.changed_at + self._rules.settle_s, entry.retry_at)
-            if entry.is_open and time.time() >= due:
+            if not entry.is_open:
+                entry.setbacks = 0
+            elif time.time() >= due:
                 self._process(study, series, entry)
         except (AccessError, WriteError):
             raise

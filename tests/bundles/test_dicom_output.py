@@ -2,7 +2,10 @@
 
 import io
 import json
+import os
 import random
+import shutil
+import subprocess
 import sys
 import zipfile
 from dataclasses import replace
@@ -12,6 +15,7 @@ import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
+from pydicom.sr.codedict import codes
 from scipy import ndimage
 
 from analysis.errors import InputError
@@ -22,6 +26,7 @@ from cspca.data.dataset import load_dataset
 from cspca.data.manifest import Case, manifest_table
 from cspca.data.preparation import Preparation, prepare_study
 from cspca.data.sources import Source
+from cspca.glands.zones import with_zones
 from cspca.results.dicom import write_dicom
 from cspca.weights.provenance import Provenance
 from tests.data.test_dicom import changed, item, save
@@ -59,12 +64,12 @@ def t2w(case):
         return [pydicom.dcmread(io.BytesIO(archive.read(name))) for name in names]
 
 
-def results(case, folder, study, provenance=REAL, lesion=3.0, cube=1.0):
+def results(case, folder, study, provenance=REAL, lesion=3.0, cube=1.0, explain=None):
     """The lesion, and a cube of 2 x 6 x 6 voxels away from it, at these log-odds."""
     logits = np.where(study.lesion > 0, lesion, -9.0)
     logits[18:20, 30:36, 80:86] = cube
     writer = RunWriter(folder / "run", folder, RunHeader(threshold=0.5))
-    verdict = writer.add(CaseInfo("px", "px", 1), study, "", logits)
+    verdict = writer.add(CaseInfo("px", "px", 1), study, "", logits, explain=explain)
     write_dicom(case, verdict, provenance, folder / "run/px")
     return folder / "run/px"
 
@@ -123,15 +128,34 @@ def measurements(case_dir):
     }
 
 
+def comments(report):
+    return [
+        item.TextValue for item in hd.sr.utils.find_content_items(report, codes.DCM.Comment, recursive=True)
+    ]
+
+
+def require(is_there, what):
+    if not is_there:
+        (pytest.fail if os.environ.get("CSPCA_REQUIRE_ALL_TESTS") else pytest.skip)(f"needs {what}")
+
+
+def assert_valid(path):
+    require(shutil.which("dciodvfy"), "dciodvfy, from dicom3tools")
+    checked = subprocess.run(
+        ["dciodvfy", path], capture_output=True, text=True, errors="replace", check=False
+    )
+    assert (checked.returncode, "Error" in checked.stderr) == (0, False), checked.stderr
+
+
 def test_the_segmentation_lies_where_the_nifti_does_and_the_report_measures_it(tmp_path, case, study, t2w):
     case_dir = results(case, tmp_path, study)
     assert_matches_nifti(case_dir)
     segmentation, report = (pydicom.dcmread(case_dir / name) for name in ("segmentation.dcm", "report.dcm"))
     np.testing.assert_allclose(points_by_segment(segmentation)[1].mean(axis=0), (28.0, 33.2, -38.4), atol=0.1)
     count, lesion, cube = measurements(case_dir).values()
-    assert count == {"Number of findings": 2}
-    assert lesion == pytest.approx({"Volume": 414 * 0.75, "Certainty of Finding": 95.2574})
-    assert cube == pytest.approx({"Volume": 72 * 0.75, "Certainty of Finding": 73.1059})
+    assert count == {"Number of findings": 2, "Gland volume": 44.3}
+    sizes = [group[name] for group in (lesion, cube) for name in ("Volume", "Certainty of Finding")]
+    assert sizes == pytest.approx([414 * 0.75, 95.2574, 72 * 0.75, 73.1059])
 
     assert segmentation.ReferencedSeriesSequence[0].SeriesInstanceUID == t2w[0].SeriesInstanceUID
     assert segmentation.FrameOfReferenceUID == t2w[0].FrameOfReferenceUID
@@ -143,6 +167,63 @@ def test_the_segmentation_lies_where_the_nifti_does_and_the_report_measures_it(t
     for output in (segmentation, report):
         assert (output.PatientID, output.StudyInstanceUID) == (t2w[0].PatientID, t2w[0].StudyInstanceUID)
         assert "DEMO" not in str(output)
+
+
+def measured_image(case_dir):
+    """The reference to the image on which the first finding's diameter was measured."""
+    group = hd.sr.srread(case_dir / "report.dcm").content.get_volumetric_roi_measurement_groups()[0]
+    return group.get_measurements(codes.SCT.LongAxis)[0].referenced_images[0].ReferencedSOPSequence[0]
+
+
+def widest_image(case_dir):
+    """The reference to the image on which the first segment has the most pixels."""
+    segmentation = pydicom.dcmread(case_dir / "segmentation.dcm")
+    frames = zip(segmentation.pixel_array, segmentation.PerFrameFunctionalGroupsSequence, strict=True)
+    first = [pair for pair in frames if pair[1].SegmentIdentificationSequence[0].ReferencedSegmentNumber == 1]
+    return max(first, key=lambda pair: pair[0].sum())[1].DerivationImageSequence[0].SourceImageSequence[0]
+
+
+def test_the_report_describes_the_real_lesion_in_a_radiologists_terms(tmp_path, case, study, t2w):
+    case_dir = results(replace(case, strata={"psa": "8,86"}), tmp_path, study, explain=with_zones(study))
+    assert_valid(case_dir / "report.dcm")
+    assert_valid(case_dir / "segmentation.dcm")
+    whole, lesion, _ = measurements(case_dir).values()
+    assert whole["Prostate specific Antigen Density"] == 0.2
+    assert lesion["Long axis"] == 9.9
+    assert lesion["Apparent Diffusion Coefficient"] == pytest.approx(1157, abs=2)
+    assert lesion["Share in the gland"] == pytest.approx(100 * study.gland[study.lesion > 0].mean(), abs=0.1)
+    uid = widest_image(case_dir).ReferencedSOPInstanceUID
+    assert measured_image(case_dir).ReferencedSOPInstanceUID == uid
+    assert [lesion["T2W image number"]] == [
+        image.InstanceNumber for image in t2w if image.SOPInstanceUID == uid
+    ]
+    report = hd.sr.srread(case_dir / "report.dcm")
+    places = report.content.get_volumetric_roi_measurement_groups()[0].get_qualitative_evaluations()
+    assert {place.name.meaning: place.value.meaning for place in places} == {
+        "Laterality": "Right",
+        "Level": "Mid-gland",
+        "Zone": "Peripheral zone of the prostate",
+    }
+    assert comments(report) == list(study.notes)
+
+
+def test_the_report_gives_the_evidence_heads_reason_less_what_was_not_measured(tmp_path, case, study):
+    reason = {
+        "measured_contrast": {"adc_ring": -0.25, "hbv_mirror": None},
+        "predicted_contrast": {"adc_ring": -0.2, "hbv_mirror": None},
+        "class_probability": {"benign": 0.1, "isup_2": 0.3, "isup_3_or_higher": 0.6},
+        "evidence": 0.9,
+    }
+    case_dir = results(case, tmp_path, study, cube=-9, explain=lambda _: [reason])
+    assert_valid(case_dir / "report.dcm")
+    assert list(measurements(case_dir)["Finding 1"].items())[6:] == [
+        ("Evidence of cancer", 90),
+        ("Probability of benign", 10),
+        ("Probability of ISUP 2", 30),
+        ("Probability of ISUP 3 or higher", 60),
+        ("Measured ADC contrast to the surrounding tissue", -0.25),
+        ("Predicted ADC contrast to the surrounding tissue", -0.2),
+    ]
 
 
 def test_shuffled_anonymised_files_get_each_frame_on_its_own_slice(tmp_path, case, study, t2w):
@@ -163,6 +244,9 @@ def test_an_enhanced_file_with_shuffled_frames(tmp_path, case, study, t2w):
     source = save(tmp_path / "t2w", [as_enhanced(random.Random(0).sample(t2w, len(t2w)))])
     case_dir = results(replace(case, t2w=source), tmp_path, study)
     assert_matches_nifti(case_dir)
+    frame = widest_image(case_dir).ReferencedFrameNumber
+    assert measured_image(case_dir).ReferencedFrameNumber == frame
+    assert measurements(case_dir)["Finding 1"]["T2W image number"] == frame
 
 
 @pytest.mark.parametrize("slices", [1, 3])
@@ -189,7 +273,7 @@ def test_no_findings_give_valid_output_which_demo_weights_mark(tmp_path, case, s
     assert segmentation.pixel_array.shape == (19, 384, 384)
     assert not segmentation.pixel_array.any()
     assert segmentation.SegmentSequence[0].SegmentLabel == "DEMO No findings"
-    assert measurements(case_dir) == {DEMO_MARK: {"Number of findings": 0}}
+    assert measurements(case_dir) == {DEMO_MARK: {"Number of findings": 0, "Gland volume": 44.3}}
     report = pydicom.dcmread(case_dir / "report.dcm")
     assert segmentation.SeriesDescription == report.SeriesDescription == DEMO_MARK
 

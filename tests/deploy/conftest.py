@@ -1,6 +1,5 @@
 import ctypes
 import fcntl
-import os
 import shutil
 import signal
 import socket
@@ -10,14 +9,11 @@ from pathlib import Path
 import pytest
 
 from tests.bundles.conftest import cohort, site, trained, unseen  # noqa: F401
+from tests.bundles.test_dicom_output import require
 from tests.deploy.orthanc import PASSWORD, PLUGIN, USER, Orthanc, Relay
+from tests.deploy.watching import Watch
 
 _CLONE_NEWNET, _SIOCSIFFLAGS, _IFF_UP = 0x40000000, 0x8914, 1
-
-
-def require(is_there, what):
-    if not is_there:
-        (pytest.fail if os.environ.get("CSPCA_REQUIRE_ALL_TESTS") else pytest.skip)(f"needs {what}")
 
 
 @pytest.fixture
@@ -56,4 +52,16 @@ def orthanc(tmp_path, loopback_only, monkeypatch):
 def relay(orthanc):
     with Relay(orthanc) as server:
         yield server
-        server.shutdown()
+
+
+@pytest.fixture
+def watch(tmp_path, relay, trained):  # noqa: F811
+    """A watcher that has started, on an empty archive."""
+    watcher = Watch(relay.url, trained.folder / "bundles/p2a_refine", tmp_path / "out")
+    assert watcher() == 0
+    return watcher
+
+
+@pytest.fixture
+def phantom(unseen):  # noqa: F811
+    return unseen / "phantom-a2-0001"

@@ -75,15 +75,22 @@ class Orthanc:
 
 
 class Relay(HTTPServer):
-    """`meddle(method, path, body)` gets each of Orthanc's replies, and may give another status and body."""
+    """`answer(method, path)` may give a status and a body in Orthanc's place.
+
+    `meddle(method, path, body)` gets each of Orthanc's replies, and may do the same.
+    """
 
     def __init__(self, orthanc, tls=None):
         super().__init__(("127.0.0.1", 0), _Forward)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.orthanc, self.url = orthanc, f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}/dicom-web"
-        self.requests, self.meddle, self.refuse = [], lambda *_: None, lambda *_: None
+        self.requests, self.meddle, self.answer = [], lambda *_: None, lambda *_: None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
 
     @property
     def posts(self):
@@ -95,7 +102,7 @@ class _Forward(BaseHTTPRequestHandler):
         relay, kind = self.server, "application/dicom+json"
         relay.requests.append((self.command, self.path))
         body = self._body()
-        if not (answer := relay.refuse(self.command, self.path)):
+        if not (answer := relay.answer(self.command, self.path)):
             headers = {name: self.headers[name] for name in ("Accept", "Authorization", "Content-Type")}
             url = relay.orthanc.root + self.path
             reply = requests.request(self.command, url, data=body, headers=headers, timeout=60)

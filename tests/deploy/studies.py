@@ -1,4 +1,4 @@
-"""Phantoms as a scanner would send them."""
+"""Studies as a scanner or the challenge would send them."""
 
 from datetime import date
 
@@ -57,3 +57,12 @@ def _slices(image, study, number, description):
 
 def whole(study):
     return [dataset for series in study.values() for dataset in series]
+
+
+def as_challenge(study, folder, orientation="LPS"):
+    """The three images of a study's folder, as Grand Challenge gives them."""
+    for name, slug in {"t2w": "t2", "hbv": "hbv", "adc": "adc"}.items():
+        image = sitk.DICOMOrient(sitk.ReadImage(study / f"{name}.nii.gz"), orientation)
+        (place := folder / f"images/transverse-{slug}-prostate-mri").mkdir(parents=True)
+        sitk.WriteImage(image, place / "0a1b2c.mha")
+    return folder

@@ -11,8 +11,6 @@ from analysis.verdict import Verdict
 from cspca.data.manifest import Case
 from cspca.results.dicom.capture import capture
 from cspca.results.dicom.edition import Edition, names_unspoken, require_highdicom, result_mark
-from cspca.results.dicom.report import measurement_report
-from cspca.results.dicom.segmentation import segmentation, segments_of
 from cspca.results.dicom.source import SourceImages
 from cspca.weights.provenance import Provenance
 
@@ -31,6 +29,10 @@ def dicom_objects(
     if case.t2w is None or not case.t2w.is_dicom:
         raise InputError(f"its T2W, {case.t2w}, is not DICOM")
     require_highdicom()
+    # Their tables of codes are slow to import, and most runs write no DICOM.
+    from cspca.results.dicom.report import measurement_report
+    from cspca.results.dicom.segmentation import segmentation, segments_of
+
     source = SourceImages.of(case, case.t2w, verdict.study.scan_grid)
     segments, labels = segments_of(verdict, edition)
     mark = result_mark(edition.provenance, verdict.study)
