@@ -17,8 +17,8 @@ from analysis.errors import InputError
 class Entry:
     objects: int = -1
     """How many it had, of any kind, when it was last looked into. While that stays, it is left alone."""
-    is_past: bool = False
-    """Whether it was there at the first poll, and has been left alone since."""
+    is_passed_over: bool = False
+    """Whether it was there before the first poll, or was not taken for a prostate."""
     is_open: bool = False
     """Whether it still needs a result."""
     images: str = ""

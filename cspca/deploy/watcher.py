@@ -32,6 +32,7 @@ TRIES = 3
 """After so many, an error that may pass is reported in the archive."""
 RETRY_S = 3600
 """How often the study is tried from then on."""
+_FATAL = (AccessError, WriteError)
 _DESCRIPTIONS = ("StudyDescription", "SeriesDescription", "ProtocolName", "BodyPartExamined")
 
 
@@ -51,6 +52,11 @@ class Watcher:
         self._studies, self._fetched = folder / "studies", folder.resolve() / "fetched"
         self.faults = 0
         """Failed studies and failed requests so far."""
+        self._reconsider = rules.since is not None
+        """Whether to look again at the studies that other rules may have passed over."""
+        for own in (self._studies, self._fetched):
+            if ledger.first_day is None and own.exists():
+                raise InputError(f"{own} is in the way; move it or choose another output folder")
         self._delete_images()
 
     def poll(self) -> None:
@@ -67,15 +73,17 @@ class Watcher:
         studies = self._archive.studies(None if since == date.min else first_day)
         if self._ledger.first_day is None:
             past = [] if since else studies
-            self._ledger.save({study.uid: Entry(study.images, is_past=True) for study in past}, recent)
+            self._ledger.save({study.uid: Entry(study.images, is_passed_over=True) for study in past}, recent)
             if not since:
                 logger.info("Starting from now. For the %d studies that are there, use --since.", len(past))
         for study in studies:
             entry = self._ledger.get(study.uid)
-            if entry.is_unfinished or entry.objects != study.images or (since and entry.is_past):
+            has_changed = entry.objects != study.images
+            if has_changed or entry.is_unfinished or (self._reconsider and entry.is_passed_over):
                 self._attend(study, entry)
         # The window stays put through an outage, an empty reply, and for as long as a study waits.
         if studies:
+            self._reconsider = False
             waiting = [_day(study) for study in studies if self._ledger.get(study.uid).is_unfinished]
             self._ledger.save({}, first_day=min([recent, *filter(None, waiting)]))
 
@@ -88,7 +96,7 @@ class Watcher:
                 entry.setbacks = 0
             elif time.time() >= due:
                 self._process(study, series, entry)
-        except (AccessError, WriteError):
+        except _FATAL:
             raise
         except Exception as error:  # Whatever one study does, the others go on.
             self._set_back(study, entry, error)
@@ -102,8 +110,9 @@ class Watcher:
 
     def _note_changes(self, study: Listed, series: list[Listed], entry: Entry) -> None:
         texts = (listed.text(keyword) for listed in (study, *series) for keyword in _DESCRIPTIONS)
-        entry.objects, entry.is_past = study.images, False
-        if series and any(map(self._rules.match.search, texts)) and entry.images != _digest(series):
+        is_prostate = bool(series) and any(map(self._rules.match.search, texts))
+        entry.objects, entry.is_passed_over = study.images, not is_prostate
+        if is_prostate and entry.images != _digest(series):
             if not entry.is_open:
                 logger.info("%s: new images; it is due %g s after the last.", study.uid, self._rules.settle_s)
             entry.is_open, entry.images, entry.changed_at = True, _digest(series), time.time()
@@ -122,9 +131,7 @@ class Watcher:
     def _outcome(self, study: Listed, inputs: Inputs, entry: Entry) -> Outcome:
         try:
             if entry.deaths >= TRIES:
-                raise InputError(
-                    f"cspca was killed {TRIES} times while scoring it, perhaps for lack of memory"
-                )
+                raise InputError(f"cspca was killed {TRIES} times while scoring it; is memory short?")
             case = inputs.fetch(self._archive, study.uid, self._fetched)
             with self._counting_deaths(study, entry):
                 verdict = self._model.predict_case(case).verdict
@@ -149,23 +156,21 @@ class Watcher:
             self._ledger.save({study.uid: entry})
 
     def _set_back(self, study: Listed, entry: Entry, error: Exception) -> None:
-        # The text of an error that we did not word could quote a header.
-        reason = str(error) if isinstance(error, ArchiveError) else f"unexpected {type(error).__name__}"
         self.faults += 1
         entry.setbacks += 1
-        logger.warning("%s: try %d failed: %s.", study.uid, entry.setbacks, reason)
+        logger.warning("%s: try %d failed: %s.", study.uid, entry.setbacks, _cause(error))
         if not isinstance(error, ArchiveError):
             logger.warning("%s", "".join(traceback.format_tb(error.__traceback__)))
         if entry.is_open and entry.setbacks >= TRIES:
             entry.retry_at, entry.inputs = time.time() + RETRY_S, ""
             edition = self._edition(study, entry, f"set back {entry.images}")
+            reason = f"{_cause(error)}; cspca goes on trying"
             try:
-                header = self._archive.any_header(study)
-                self._deliver(
-                    study, Outcome.failed(header, f"{reason}; cspca goes on trying", edition), entry
-                )
-            except ArchiveError as further:
-                logger.warning("%s: its failure could not be reported: %s.", study.uid, further)
+                self._deliver(study, Outcome.failed(self._archive.any_header(study), reason, edition), entry)
+            except _FATAL:
+                raise
+            except Exception as further:
+                logger.warning("%s: its failure could not be reported: %s.", study.uid, _cause(further))
 
     def _edition(self, study: Listed, entry: Entry, basis: str) -> Edition:
         provenance, threshold = self._model.weights.provenance, self._model.decision.threshold
@@ -177,9 +182,8 @@ class Watcher:
             self._archive.store(study.uid, list(outcome.objects.values()))
         outcome.keep(self._studies, study.uid, with_dicom=self._rules.dry_run)
         report = outcome.objects["report.dcm"]
-        if (
-            uids := [report.SeriesInstanceUID, report.SOPClassUID, report.SOPInstanceUID]
-        ) not in entry.reports:
+        uids = [report.SeriesInstanceUID, report.SOPClassUID, report.SOPInstanceUID]
+        if uids not in entry.reports:
             entry.reports.append(uids)
         self.faults += bool(outcome.reason)
         logger.info("%s: %s. %s.", study.uid, outcome, "Not stored" if self._rules.dry_run else "Stored")
@@ -187,6 +191,11 @@ class Watcher:
     def _delete_images(self) -> None:
         if self._fetched.exists():
             shutil.rmtree(self._fetched)
+
+
+def _cause(error: Exception) -> str:
+    """The text of an error that we did not word could quote a header."""
+    return str(error) if isinstance(error, ArchiveError) else f"unexpected {type(error).__name__}"
 
 
 def _reference(study: str, uids: list[str]) -> Dataset:

@@ -20,7 +20,8 @@ def requirements(extras: Collection[str]) -> list[Requirement]:
         if requirement.name == "cspca":  # An extra that takes in others.
             needed += requirements(requirement.extras)
         else:
-            requirement.marker = None
+            if "extra ==" in str(requirement.marker):
+                requirement.marker = None
             needed.append(requirement)
     return list({str(requirement): requirement for requirement in needed}.values())
 

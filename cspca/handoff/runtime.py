@@ -30,11 +30,11 @@ from your own site and run `python -m cspca.cli calibrate RUN --bundle bundles/{
     docker build -t cspca .                                                   # CPU
     docker build -t cspca --build-arg TORCH_INDEX=https://pypi.org/simple .   # CUDA; run it with --gpus all
 
-    RUN="docker run --rm --read-only --tmpfs /tmp --user $(id -u):$(id -g) -v $PWD/out:/output"
     mkdir out
-    $RUN --network none -v /path/to/DATASET:/input:ro cspca infer     # results in out/run
-    $RUN --network none -v /path/to/STUDY:/input:ro cspca challenge   # the PI-CAI challenge's folders
-    $RUN -e CSPCA_ARCHIVE_USER -e CSPCA_ARCHIVE_PASSWORD cspca watch https://pacs.example.org/dicom-web
+    run() {{ docker run --rm --read-only --tmpfs /tmp --user "$(id -u)" -v "$PWD/out:/output" "$@"; }}
+    run --network none -v /path/to/DATASET:/input:ro cspca infer     # results in out/run
+    run --network none -v /path/to/STUDY:/input:ro cspca challenge   # the PI-CAI challenge's folders
+    run -e CSPCA_ARCHIVE_USER -e CSPCA_ARCHIVE_PASSWORD cspca watch https://pacs.example.org/dicom-web
 """
 
 

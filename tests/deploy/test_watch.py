@@ -101,6 +101,16 @@ def test_late_images_replace_a_failure_and_an_unused_series_changes_nothing(orth
     assert not any(private.encode() in kept for private in ("Müller", "P-4711", "19500102", str(watch.out)))
 
 
+@pytest.mark.filterwarnings("ignore:Invalid value for VR")
+def test_malformed_patient_details_do_not_cost_a_study_its_result(orthanc, watch, phantom):
+    study = as_dicom(phantom)
+    changed(whole(study), PatientSex="U", PatientBirthDate="00000000", StudyTime="25:61", PatientName="Cher")
+    orthanc.send(study["t2w"])
+    assert (watch(), numbers(orthanc)) == (1, [9002])
+    orthanc.send(study["hbv"] + study["adc"])
+    assert (watch(), numbers(orthanc)) == (0, [9002, 9011, 9012, 9013])
+
+
 def test_a_study_waits_until_it_has_stopped_growing(orthanc, relay, watch, phantom, monkeypatch):
     def after(seconds):
         monkeypatch.setattr(time, "time", lambda: start + seconds)
@@ -142,6 +152,8 @@ def test_it_starts_from_now_and_takes_only_recent_prostates(tmp_path, orthanc, w
     watch("--since", "all")
     assert len(orthanc.results()) == 5
     assert not studies_with_results() & {"Brain", "Prostate CT"}
+    watch("--since", "all", "--match", "brain")
+    assert "Brain" in studies_with_results()
 
 
 def test_a_dry_run_stores_nothing_and_a_lost_folder_repeats_nothing(tmp_path, orthanc, relay, watch, phantom):
@@ -167,6 +179,9 @@ def test_what_would_fail_every_study_stops_the_command(watch, capsys):
         assert "another `cspca watch` is using it" in refusal(*watch.words())
     (watch.out / "watch.sqlite").write_text("not a database, and long enough to be read as none")
     assert "watch.sqlite: cannot be used" in refusal(*watch.words())
+    watch.out /= "other"
+    (watch.out / "fetched").mkdir(parents=True)
+    assert "fetched is in the way" in refusal(*watch.words())
     watch.url = watch.url.replace("//", "//jo:hunter2@")
     assert "hunter2" not in (message := refusal(*watch.words()))
     assert "CSPCA_ARCHIVE_PASSWORD" in message

@@ -1,5 +1,6 @@
 """The T2W images to which a result refers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self
@@ -7,6 +8,7 @@ from typing import Self
 import numpy as np
 import pydicom
 from pydicom import Dataset
+from pydicom.valuerep import DA, TM
 
 from analysis.errors import InputError
 from analysis.grid import Grid
@@ -22,6 +24,13 @@ _MAY_BE_EMPTY = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),
     *("AccessionNumber", "StudyID", "StudyDate", "StudyTime"),
 )
+# highdicom refuses what archives accept, such as the sex U or the date 00000000.
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "PatientSex": ("", "F", "M", "O").index,
+    "PatientBirthDate": DA,
+    "StudyDate": DA,
+    "StudyTime": TM,
+}
 
 
 @dataclass(frozen=True)
@@ -64,9 +73,14 @@ class SourceImages:
 
 
 def completed(header: Dataset) -> Dataset:
-    """Fill in the patient and study attributes that highdicom copies, and a valid source may leave out."""
+    """Of the patient and study attributes that highdicom copies, the absent and malformed become empty."""
     header.decode()
     header.SpecificCharacterSet = "ISO_IR 192"
     for keyword in _MAY_BE_EMPTY:
         header.setdefault(keyword, "")
+    for keyword, parse in _PARSERS.items():
+        try:
+            parse(str(header.get(keyword) or ""))
+        except ValueError:
+            setattr(header, keyword, "")
     return header
