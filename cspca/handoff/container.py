@@ -4,16 +4,16 @@ import sys
 
 _DOCKERFILE = """\
 # Research software, not a medical device. README.md says how to build and run it.
-ARG BASE=docker.io/library/python:{python}-slim-bookworm
+ARG BASE=python:{python}-slim-bookworm
 FROM $BASE
-# For a GPU, name an index with a CUDA build of torch. It brings its own CUDA libraries.
+# For a GPU, set this to nothing: pip's usual torch is a CUDA build, and brings its own CUDA libraries.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 
 ENV PATH=/opt/venv/bin:$PATH
 WORKDIR /opt/cspca
 COPY requirements.txt constraints.txt ./
 RUN python3 -m venv /opt/venv \\
-    && pip install --no-cache-dir --no-deps --index-url "$TORCH_INDEX" -c constraints.txt torch \\
+    && pip install --no-cache-dir --no-deps ${{TORCH_INDEX:+--index-url "$TORCH_INDEX"}} -c constraints.txt torch \\
     && pip install --no-cache-dir -r requirements.txt -c constraints.txt
 
 COPY --chmod=755 . .
@@ -43,8 +43,7 @@ case $use in
 challenge) exec python -m cspca.cli challenge --bundle "$bundle" "$@" ;;
 watch) exec python -m cspca.cli watch --bundle "$bundle" --out /output "$@" ;;
 infer)
-    # Loader processes would pass studies through shared memory, of which Docker gives only 64 MB.
-    exec python -m monai.bundle run --config_file "$bundle/configs/inference.json" --num_workers 0 \\
+    exec python -m monai.bundle run --config_file "$bundle/configs/inference.json" \\
         --dataset_dir /input --output_dir /output/run --cache_dir /output/cache "$@" ;;
 *) echo "error: the uses are challenge, watch URL and infer, not '$use'" >&2; exit 2 ;;
 esac

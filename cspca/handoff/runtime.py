@@ -11,7 +11,7 @@ from cspca.handoff.requirements import pins, requirements
 from cspca.runner.bundles import BUNDLES
 from cspca.weights.provenance import Provenance
 
-_CODE_SUFFIXES = {".py", ".typed", ".html", ".css", ".js", ".json", ".pt"}
+_CODE_SUFFIXES = {".py", ".typed", ".html", ".css", ".j2", ".js", ".json", ".pt"}
 _INSTRUCTIONS = """\
 # {bundle}
 
@@ -27,8 +27,8 @@ from your own site and run `python -m cspca.cli calibrate RUN --bundle bundles/{
 
 ## As a container
 
-    docker build -t cspca .                                                   # CPU
-    docker build -t cspca --build-arg TORCH_INDEX=https://pypi.org/simple .   # CUDA; run it with --gpus all
+    docker build -t cspca .                            # CPU
+    docker build -t cspca --build-arg TORCH_INDEX= .   # CUDA; run it with --gpus all
 
     mkdir out
     run() {{ docker run --rm --read-only --tmpfs /tmp --user "$(id -u)" -v "$PWD/out:/output" "$@"; }}
