@@ -21,6 +21,24 @@ PHANTOM_MARK = "cspca phantom"
 
 
 @dataclass(frozen=True)
+class ModelInput:
+    """The whole scan as an adopted model takes it: scaled, on its own grid, with its channels first."""
+
+    array: np.ndarray
+    grid: Grid
+    span: tuple[tuple[int, int], ...]
+    """For each axis, where the scan starts and stops. It may be cut short, or padded."""
+    stepwise_axis: int = -1
+    """The axis along which the model's answer is not interpolated, if any."""
+
+    @property
+    def scanned(self) -> Grid:
+        """The part of `grid` that is no padding."""
+        starts, stops = np.clip(np.transpose(self.span), 0, self.grid.shape)
+        return self.grid.sub_grid(starts, stops - starts)
+
+
+@dataclass(frozen=True)
 class PreparedStudy:
     """Array axes run towards the head, the back and the patient's left, in the T2W's own oblique plane."""
 
@@ -39,6 +57,7 @@ class PreparedStudy:
     phantom: bool = False
     notes: tuple[str, ...] = ()
     """What preparation chose, converted or cut off, in plain words."""
+    model_input: ModelInput | None = None
 
     @cached_property
     def gland_distance_mm(self) -> np.ndarray:
@@ -57,12 +76,14 @@ class PreparedStudy:
         return mask
 
     def save(self, path: Path) -> None:
+        taken = self.model_input
         header = {
             "format_version": FORMAT_VERSION,
             "grid": asdict(self.grid),
             "scan_grid": asdict(self.scan_grid),
             "phantom": self.phantom,
             "notes": self.notes,
+            "model_input": taken and [asdict(taken.grid), taken.span, taken.stepwise_axis],
         }
         arrays = {
             **self.signal,
@@ -70,6 +91,7 @@ class PreparedStudy:
             "gland": self.gland,
             "lesion": self.lesion,
             "scan_lesion_voxels": self.scan_lesion_voxels,
+            "model_input": taken.array if taken else None,
             "header": np.frombuffer(json.dumps(header).encode(), dtype=np.uint8),
         }
         with written_whole(path) as scratch:
@@ -85,6 +107,10 @@ class PreparedStudy:
             raise InputError(f"{path}: cannot read this prepared study ({error})") from error
         if header["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path}: written by a newer release of cspca; upgrade to read it")
+        taken = None
+        if header.get("model_input"):
+            grid, span, axis = header["model_input"]
+            taken = ModelInput(arrays["model_input"], Grid.from_dict(grid), tuple(map(tuple, span)), axis)
         return cls(
             grid=Grid.from_dict(header["grid"]),
             scan_grid=Grid.from_dict(header["scan_grid"]),
@@ -95,4 +121,5 @@ class PreparedStudy:
             scan_lesion_voxels=arrays.get("scan_lesion_voxels"),
             phantom=header["phantom"],
             notes=tuple(header["notes"]),
+            model_input=taken,
         )

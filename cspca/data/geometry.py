@@ -1,5 +1,6 @@
 """Boxes and orientations of voxel grids. Indices and shapes run (slice, row, column)."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -37,17 +38,23 @@ def upright(t2w: Volume) -> Volume:
             raise InputError(f"{t2w.name}: is not an axial scan; its slices are tilted by {tilt:.0f} degrees")
         closeness[2, thick] = 3  # Slices stay slices, even beyond 45 degrees.
     order = linear_sum_assignment(closeness, maximize=True)[1]
-    signs = np.where(axes[(0, 1, 2), order] < 0, -1, 1)
+    return rearranged(t2w, (2 - order[::-1]).tolist(), (axes[(0, 1, 2), order] < 0)[::-1].tolist())
+
+
+def rearranged(volume: Volume, order: Sequence[int], reversed_: Sequence[bool]) -> Volume:
+    """The same voxels, uncopied. Array axis `i` is the former `order[i]`, backwards if `reversed_[i]`."""
+    grid, order, signs = volume.grid, list(order), np.where(reversed_, -1, 1)
+    array = volume.array.transpose(order)[tuple(slice(None, None, sign) for sign in signs)]
     first = np.zeros(3)
-    first[order] = np.where(signs < 0, np.take(grid.size, order) - 1, 0)
-    array = t2w.array.T.transpose(order)[tuple(slice(None, None, sign) for sign in signs)].T
-    upright_grid = Grid(
+    first[order] = np.where(reversed_, np.subtract(array.shape, 1), 0)
+    axes = np.reshape(grid.direction, (3, 3))[:, ::-1][:, order] * signs
+    moved = Grid(
         size=array.shape[::-1],
-        spacing=tuple(grid.spacing[axis] for axis in order),
-        origin=tuple(grid.to_lps(first[::-1]).tolist()),
-        direction=tuple((axes[:, order] * signs).ravel().tolist()),
+        spacing=tuple(grid.voxel_mm[axis] for axis in order[::-1]),
+        origin=tuple(grid.to_lps(first).tolist()),
+        direction=tuple(axes[:, ::-1].ravel().tolist()),
     )
-    return replace(t2w, array=array, grid=upright_grid)
+    return replace(volume, array=array, grid=moved)
 
 
 def resampled(volume: Volume, grid: Grid, *, nearest: bool = False) -> np.ndarray:

@@ -1,8 +1,9 @@
 """Putting a study's sequences and masks on one grid around the gland."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
@@ -16,6 +17,7 @@ from cspca.data.dicom.series import Catalogue, list_series
 from cspca.data.field import grown_to_cover, place_field
 from cspca.data.gaps import NO_GAPS, Gaps
 from cspca.data.geometry import reach, resampled, same_lattice, trimmed, upright
+from cspca.data.intake import Intake
 from cspca.data.limits import check_voxels
 from cspca.data.manifest import Case
 from cspca.data.reading import MASKS, read_volumes
@@ -39,8 +41,12 @@ class Preparation:
     """Which voxels scale the network's input: those of the whole "field", or of the "gland"."""
     findings_within_mm: float | None = None
     """If set, a region counts only if it comes this near to the gland."""
+    intake: Intake | None = None
+    """An adopted model's own steps. The field then has the size given above, but the scan's own voxels."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.intake, dict):
+            object.__setattr__(self, "intake", Intake(**self.intake))
         if np.shape(self.spacing_mm) != (3,) or not all(0 < mm < math.inf for mm in self.spacing_mm):
             raise InputError(f"spacing_mm is {self.spacing_mm}; it needs three positive numbers")
         if np.shape(self.field) != (3,) or not all(n >= 1 and n % 1 == 0 for n in self.field):
@@ -56,6 +62,10 @@ class Preparation:
         object.__setattr__(self, "spacing_mm", tuple(map(float, self.spacing_mm)))
         object.__setattr__(self, "field", tuple(map(int, self.field)))
         object.__setattr__(self, "margin_mm", float(self.margin_mm))
+
+    def stored(self) -> dict[str, Any]:
+        """As a provenance holds it."""
+        return {name: value for name, value in asdict(self).items() if name != "intake" or value}
 
 
 @dataclass(frozen=True)
@@ -94,10 +104,10 @@ def read_study(case: Case, catalogue: Catalogue, gaps: Gaps = NO_GAPS) -> StudyI
             faults.append(str(error))
     if faults:
         raise InputError("; ".join(dict.fromkeys(faults)))
-    if gaps.gland_finder and "gland" not in volumes:
-        volumes["gland"] = gaps.gland_finder(volumes["t2w"])
-    notes = tuple(_note_on(name, note) for name, volume in volumes.items() for note in volume.notes)
     scans = {name: volumes[name] for name in SEQUENCES if name in volumes}
+    if gaps.gland_finder and "gland" not in volumes:
+        volumes["gland"] = gaps.gland_finder(**scans)
+    notes = tuple(_note_on(name, note) for name, volume in volumes.items() for note in volume.notes)
     notes += tuple(
         f"{masks.WARNING}the study has no {name.upper()}" for name in SEQUENCES if name not in scans
     )
@@ -133,10 +143,17 @@ def prepare_images(
         signal = _signal(images, grid, inside, gland)
     for scan in images.scans.values():
         signals.check_defined(scan, images.gland)
+    factor = 1.0
     if "adc" in signal:
         unit, factor = signals.adc_unit(images.scans["adc"], signal["adc"][gland & inside])
         signal["adc"] *= factor
         signal_notes += [f"adc: converted from {unit} to 1e-6 mm2/s"] * (factor != 1)
+    model_input = None
+    if preparation.intake:
+        model_input = preparation.intake(images.scans, factor)
+        coverage_notes += _coverage(model_input.scanned, images.gland, t2w.name, "adopted model's field")
+        inside &= reach(model_input.scanned, grid)
+        signal = {name: values * inside for name, values in signal.items()}
 
     lesion = lesion_voxels = None
     lesion_notes = []
@@ -164,12 +181,17 @@ def prepare_images(
             *(masks.stray_lesion_warnings(images.lesion, images.gland) if images.lesion else ()),
             *lesion_notes,
         ),
+        model_input=model_input,
     )
 
 
 def _target_grid(images: StudyImages, preparation: Preparation, cover: sitk.Image | None) -> Grid:
     scan = upright(images.scans["t2w"]).grid
-    grid = place_field(scan, images.gland, preparation.spacing_mm, preparation.field, preparation.margin_mm)
+    spacing_mm, field = preparation.spacing_mm, preparation.field
+    if preparation.intake:  # Its answer is then resampled once, as by its own framework.
+        field = tuple(np.round(np.multiply(field, spacing_mm) / scan.voxel_mm).astype(int).tolist())
+        spacing_mm = scan.voxel_mm
+    grid = place_field(scan, images.gland, spacing_mm, field, preparation.margin_mm)
     if cover is not None and (
         box := trimmed(Volume(sitk.GetArrayViewFromImage(cover), Grid.of(cover), "cover"))
     ):
@@ -181,18 +203,22 @@ def _target_grid(images: StudyImages, preparation: Preparation, cover: sitk.Imag
 def _inside(images: StudyImages, grid: Grid) -> tuple[np.ndarray, list[str]]:
     """Where every sequence has signal. A border of zeros is padding from some earlier resampling."""
     inside = np.ones(grid.shape, dtype=bool)
-    gland_size, notes = np.count_nonzero(images.gland.array), []
+    notes = []
     for name, scan in images.scans.items():
         if (filled := trimmed(scan)) is None:
             raise InputError(f"{scan.name}: the {name.upper()} is zero everywhere")
-        share = np.count_nonzero(reach(filled.grid, images.gland.grid) & images.gland.array) / gland_size
-        coverage = f"the {name.upper()} covers only {math.floor(100 * share)}% of the gland"
-        if share < _LEAST_COVERAGE:
-            raise InputError(f"{scan.name}: {coverage} in {images.gland.name}")
-        if share < _UNREMARKABLE_COVERAGE:
-            notes.append(masks.WARNING + coverage)
+        notes += _coverage(filled.grid, images.gland, scan.name, name.upper())
         inside &= reach(filled.grid, grid)
     return inside, notes
+
+
+def _coverage(grid: Grid, gland: Volume, file: str, what: str) -> list[str]:
+    """Refuses a grid that misses much of the gland, and notes one that misses a little."""
+    share = np.count_nonzero(reach(grid, gland.grid) & gland.array) / np.count_nonzero(gland.array)
+    coverage = f"the {what} covers only {math.floor(100 * share)}% of the gland"
+    if share < _LEAST_COVERAGE:
+        raise InputError(f"{file}: {coverage} in {gland.name}")
+    return [masks.WARNING + coverage] * bool(share < _UNREMARKABLE_COVERAGE)
 
 
 def _signal(images: StudyImages, grid: Grid, inside: np.ndarray, gland: np.ndarray) -> dict[str, np.ndarray]:

@@ -9,6 +9,7 @@ from monai.inferers import Inferer
 from torch import Tensor
 
 from analysis.masks import Box, Region
+from cspca.networks.frame import is_framed
 from cspca.workflows.feature_cache import FeatureCache
 from cspca.workflows.inferer import FieldInferer, field_slices
 
@@ -61,6 +62,8 @@ class KeepFeatures(Inferer):
             maps.append(features.dec2[0].float().cpu().numpy())
             return features.logits
 
-        logits, shape = self.inferer(inputs, predict), inputs.shape[2:]
-        self.features = FeatureMaps(shape, field_slices(shape, self.inferer.field), maps)
+        logits = self.inferer(inputs, predict)
+        shape = logits.shape[2:]
+        fields = field_slices(shape, shape if is_framed(inputs) else self.inferer.field)
+        self.features = FeatureMaps(shape, fields, maps)
         return logits

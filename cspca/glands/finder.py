@@ -34,13 +34,13 @@ class GlandFinder:
         self.network.load_state_dict(state, assign=True)
         self.network.eval().requires_grad_(False)
 
-    def __call__(self, t2w: Volume) -> Volume:
-        return _gland(*self._look(t2w))
+    def __call__(self, t2w: Volume, **diffusion: Volume) -> Volume:
+        return plausible_gland(*self._look(t2w))
 
     def zones(self, t2w: Volume) -> np.ndarray:
         """The zones' labels on the scan's own grid."""
         view, logits = self._look(t2w)
-        _gland(view, logits)
+        plausible_gland(view, logits)
         gland, peripheral = _only(_largest_piece(logits[0]), logits[0]), logits[1]
         in_gland, in_zone = (t2w.grid.take(each, view.grid) > 0 for each in (gland, peripheral))
         return in_gland * np.where(in_zone, np.uint8(PERIPHERAL_ZONE), np.uint8(INNER_GLAND))
@@ -82,7 +82,8 @@ def _only(piece: np.ndarray, logits: np.ndarray) -> np.ndarray:
     return np.where(piece, logits, -np.abs(logits))
 
 
-def _gland(view: Volume, maps: np.ndarray) -> Volume:
+def plausible_gland(view: Volume, maps: np.ndarray) -> Volume:
+    """The gland that the first of `maps` gives log-odds for, unless it is no prostate."""
     logits = maps[0]
     found, largest = logits > 0, _largest_piece(logits)
 

@@ -29,5 +29,5 @@ class ShippedFinder:
     def digest(self) -> str:
         return shipped_finder().digest
 
-    def __call__(self, t2w: Volume) -> Volume:
+    def __call__(self, t2w: Volume, **diffusion: Volume) -> Volume:
         return shipped_finder()(t2w)

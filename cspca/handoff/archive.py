@@ -16,7 +16,7 @@ from cspca.data.limits import check_bytes
 CHECKSUMS = "checksums.json"
 PROVENANCE = "provenance.json"
 TENSORS = "tensors/"
-MAX_EXPORT_BYTES = 2**30
+MAX_EXPORT_BYTES = 8 * 2**30
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, ValueError)
 
 

@@ -40,7 +40,7 @@ def attach(path: Path, folder: Path, backbone: Weights, network_config: Path | N
     if not (0 <= provenance.threshold < 1 and provenance.min_volume_mm3 >= 0):
         raise InputError(f"{path}: its threshold or its least volume is out of range")
     network = own_network(backbone if on_local_backbone else None, folder, provenance, network_config)
-    model.load_into(bundle_network(folder, provenance.backbone, network))
+    model.load_into(bundle_network(folder, model.members[0].architecture, network))
     model.install(_inherited_record(backbone) if on_local_backbone and model.record is None else None)
     return model
 
@@ -116,5 +116,9 @@ def _check_backbone(path: Path, head: Provenance, backbone: Weights) -> None:
 
 def _inherited_record(backbone: Weights) -> TrainingRecord | None:
     """The head contains the backbone, so it has seen the same patients. Its own are not known here."""
-    record = backbone.record
-    return record and replace(record, tune_scores={"label": [], "score": [], "bare_score": []}, partial=True)
+    if (record := backbone.record) is None:
+        return None
+    # A study that one adopted fold left out may be among those that the head learned from.
+    trained = sorted(set(record.trained).union(*record.folds))
+    scores: dict[str, list[float]] = {"label": [], "score": [], "bare_score": []}
+    return replace(record, trained=trained, folds=[], tune_scores=scores, partial=True)

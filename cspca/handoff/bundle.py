@@ -8,7 +8,8 @@ from monai.bundle import ConfigParser
 from torch import Tensor
 
 from analysis.errors import InputError
-from cspca.networks import BACKBONES, Network
+from cspca.networks import BACKBONES, Network, build_backbone
+from cspca.networks.design import AdoptedName
 from cspca.runner.described import network_settings
 from cspca.weights import Weights
 from cspca.weights.file import BACKBONE
@@ -22,6 +23,8 @@ def own_network(
 
     They are code, so they come from this machine alone, and never from a provenance.
     """
+    if "intake" in provenance.preparation:  # An adopted model's design is data, and travels with it.
+        return {}
     if config is not None and not config.is_file():
         raise InputError(f"{config}: no such file")
     record = None if config or trained_here is None else trained_here.record
@@ -39,7 +42,8 @@ def bundle_network(folder: Path, architecture: str, overrides: dict[str, Any]) -
     """The network as the local bundle builds it, whatever kind of head that has."""
     parser = ConfigParser()
     parser.read_config(folder / "configs/inference.json")
-    parser.update({"backbone": architecture, **overrides})
+    built = {"backbone_def": build_backbone(architecture)} if isinstance(architecture, AdoptedName) else {}
+    parser.update({"backbone": str(architecture), **built, **overrides})
     return parser.get_parsed_content("network_def")
 
 

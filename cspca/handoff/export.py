@@ -13,6 +13,8 @@ from analysis.errors import InputError
 from cspca.handoff.archive import PROVENANCE, TENSORS, models_member, write_archive
 from cspca.handoff.bundle import bundle_network, head_tensors, own_network
 from cspca.handoff.runtime import runtime_files
+from cspca.networks.base import GLAND_FINDER
+from cspca.networks.design import designs_in
 from cspca.runner.bundles import BUNDLES
 from cspca.weights import BackboneWithin, TrainedModel, Weights
 
@@ -41,7 +43,10 @@ def export(
     content = (
         _head(model)
         if head_only
-        else _bundles(model, network_config) | _models(model) | runtime_files(model.provenance)
+        else _bundles(model, network_config)
+        | _models(model)
+        | _licences(model)
+        | runtime_files(model.provenance)
     )
     write_archive(out, described | content)
 
@@ -95,6 +100,15 @@ def _without_local_paths(content: bytes, path: Path) -> bytes:
             "Take it out, and give it on the command line instead"
         )
     return content
+
+
+def _licences(model: TrainedModel) -> dict[str, bytes]:
+    """Those of adopted models. They are inside the weights too, but nobody would look there."""
+    return {
+        f"licences/{'gland_finder' if GLAND_FINDER in prefix else 'backbone'}.txt": design.licence.encode()
+        for prefix, design in designs_in(model.members[0].state).items()
+        if design.licence
+    }
 
 
 def _models(model: TrainedModel) -> dict[str, bytes]:

@@ -1,7 +1,9 @@
 """The backbones and their heads."""
 
 from analysis.errors import InputError
+from cspca.networks.adopted import AdoptedBackbone
 from cspca.networks.base import Backbone, Features, Network
+from cspca.networks.design import AdoptedName
 from cspca.networks.mamba import Mamba, MigfMamba
 from cspca.networks.nnunet import Compact, MigfNnUNet, NnUNet
 from cspca.networks.own import OwnNetwork
@@ -32,6 +34,8 @@ BACKBONES: dict[str, type[Backbone]] = {
 
 def build_backbone(name: str = DEFAULT_BACKBONE) -> Backbone:
     """An untrained backbone."""
+    if isinstance(name, AdoptedName):
+        return AdoptedBackbone(name.design)
     if name not in BACKBONES:
         raise InputError(
             f"there is no backbone {name!r}; choose from {', '.join(BACKBONES)}. "

@@ -30,7 +30,7 @@ def convolve(inputs: Tensor, weight: Tensor) -> Tensor:
     if is_exporting():
         # Given no bias, the ONNX exporter makes one of a shape that ONNX Runtime rejects.
         return F.conv3d(inputs, weight, weight.new_zeros(len(weight)), padding=1)
-    if not (inputs.is_cpu and inputs.dtype == torch.float32 and _one_dnn_is_usable()):
+    if not uses_one_dnn(inputs):
         return F.conv3d(inputs, channels_last(weight), padding=1)
     if repays_tiling(inputs):
         return convolve_in_tiles(inputs, weight)
@@ -38,8 +38,10 @@ def convolve(inputs: Tensor, weight: Tensor) -> Tensor:
     return torch.mkldnn_convolution(inputs, channels_last(weight), None, (1, 1, 1), (1, 1, 1), (1, 1, 1), 1)
 
 
-def _one_dnn_is_usable() -> bool:
-    return torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
+def uses_one_dnn(inputs: Tensor) -> bool:
+    """Whether oneDNN's float32 convolution can be called directly."""
+    is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return is_plain and torch.backends.mkldnn.is_available()
 
 
 def instance_norm(inputs: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:

@@ -56,7 +56,7 @@ class OwnNetwork(Backbone):
 
     def _run(self, image: Tensor, more_hooks: Mapping[str, Callable[..., Any]]) -> Features:
         outputs: dict[str, list[Any]] = {name: [] for name in self.decoder_layers}
-        hooks = [(name, _recorder(seen)) for name, seen in outputs.items()] + list(more_hooks.items())
+        hooks = [(name, recorder(seen)) for name, seen in outputs.items()] + list(more_hooks.items())
         if self.output_layer is not None and torch.is_autocast_enabled(image.device.type):
             hooks.append((self.output_layer, _again_in_float32))
         # The hooks last for one call, so a copy of this network never feeds the original.
@@ -138,7 +138,8 @@ def _refuse_other_wiring(own: OwnNetwork, state: Mapping[str, Tensor], prefix: s
         )
 
 
-def _recorder(seen: list[Any]) -> Callable[..., None]:
+def recorder(seen: list[Any]) -> Callable[..., None]:
+    """A forward hook that adds a layer's output to `seen`."""
     caller = threading.get_ident()
 
     def record(_layer: nn.Module, _inputs: Any, output: Any) -> None:

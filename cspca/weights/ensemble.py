@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,8 @@ class Ensemble(TrainedModel):
         extras: dict[str, Any] = {"ensemble": {"size": len(parts), "flip": self.flip}}
         if all("bare_threshold" in part.extras for part in parts):
             extras["bare_threshold"] = statistics.mean([part.extras["bare_threshold"] for part in parts])
+        if needs := {need for part in parts for need in part.extras.get("needs", ())}:
+            extras["needs"] = sorted(needs)
         if self.stored:
             extras["calibration"] = self.stored["calibration"]
         return replace(
@@ -79,6 +82,10 @@ class Ensemble(TrainedModel):
             tuned=sorted({key for record in records for key in record.tuned}),
             tune_scores={},
             calibrated=self.stored.get("calibrated", []),
+            folds=[
+                sorted(set().union(*fold))
+                for fold in zip_longest(*(each.folds for each in records), fillvalue=[])
+            ],
         )
 
     def decision(self, threshold: float | None = None) -> Decision:
@@ -189,6 +196,11 @@ def _refuse_disagreement(first: Weights, other: Weights) -> None:
                 f"{first} and {other} cannot be averaged, as their {name} differs ({ours} and {theirs}). "
                 "Narrow --weights_file to folds or seeds of one model"
             )
+    if first.preparation.intake and first.provenance.backbone_sha256 != other.provenance.backbone_sha256:
+        raise InputError(
+            f"{first} and {other} are on different adopted models, and cannot be averaged. "
+            "To average a source's folds, adopt them together"
+        )
 
 
 def _common(values: Sequence[Any]) -> Any:

@@ -21,8 +21,9 @@ from torch import Tensor
 from analysis.errors import InputError
 from analysis.files import writing, written_whole
 from analysis.folders import LOCK
-from cspca.networks import DEFAULT_BACKBONE, Network
+from cspca.networks import BACKBONES, DEFAULT_BACKBONE, Network
 from cspca.networks.base import GLAND_FINDER, weights_digest
+from cspca.networks.design import AdoptedName, designs_in
 from cspca.weights.fingerprints import Fingerprints
 from cspca.weights.model import ENSEMBLE_LIST, TrainedModel
 from cspca.weights.provenance import Provenance
@@ -108,12 +109,20 @@ class Weights(TrainedModel):
         return next((TrainingRecord.load(path) for path in (own, *beside) if path.exists()), None)
 
     @property
+    def architecture(self) -> str:
+        """The backbone's name, from which `build_backbone` builds it."""
+        designs = designs_in(self.state)
+        design = designs.get(BACKBONE if self.provenance.has_head else "")
+        return AdoptedName.of(design) if design else self.provenance.backbone
+
+    @property
     def fingerprints(self) -> Fingerprints:
         return Fingerprints.from_stored(self.provenance.extras.get("scans"))
 
     @property
     def has_whole_record(self) -> bool:
-        return (record := self.record) is not None and bool(record.trained) and not record.partial
+        record = self.record
+        return record is not None and bool(record.trained or record.folds) and not record.partial
 
     @property
     def knows_its_patients(self) -> bool:
@@ -240,9 +249,10 @@ def architecture(
     name: str | None, candidates: Sequence[TrainedModel], default: str = DEFAULT_BACKBONE
 ) -> str:
     """The backbone that was named; else that of the first weights that exist; else the default."""
-    if name is not None:
+    if name in BACKBONES or isinstance(name, AdoptedName):
         return name
     for weights in candidates:
         with suppress(InputError):  # Whatever needs these weights will say what is wrong with them.
-            return weights.provenance.backbone
-    return default
+            if name in (None, weights.provenance.backbone):
+                return weights.members[0].architecture
+    return name or default

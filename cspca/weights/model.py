@@ -11,9 +11,11 @@ from analysis.verdict import Decision
 from cspca.data.cohort import PreparedCase
 from cspca.data.gaps import Gaps
 from cspca.data.preparation import Preparation
+from cspca.glands.adopted import AdoptedFinder
 from cspca.glands.finder import GlandFinder
 from cspca.glands.shipped import ShippedFinder
 from cspca.networks.base import GLAND_FINDER
+from cspca.networks.design import DESIGN
 from cspca.weights.fingerprints import fingerprint
 from cspca.weights.provenance import Provenance
 from cspca.weights.record import TrainingRecord, known_cases
@@ -82,7 +84,8 @@ class TrainedModel(ABC):
         """What a study may lack. It is prepared once, so the first member finds the gland for all."""
         stored = self.members[0].gland_finder_tensors()
         state = {name.partition(GLAND_FINDER)[2]: tensor for name, tensor in stored.items()}
-        return Gaps(self.provenance.modality_dropout > 0, GlandFinder(state) if state else ShippedFinder())
+        finder = AdoptedFinder(state) if DESIGN in state else GlandFinder(state) if state else ShippedFinder()
+        return Gaps(self.provenance.modality_dropout > 0, finder)
 
     def decision(self, threshold: float | None = None) -> Decision:
         """The stored rule, at another `threshold` if one is given."""
@@ -109,8 +112,12 @@ class TrainedModel(ABC):
             )
 
     def seen(self, studies: Sequence[PreparedCase]) -> dict[str, str]:
-        """By case id, "trained" or "tuned" for each study of a patient that any member has met."""
+        """By case id, "trained" or "tuned" for each study of a patient that any member has met.
+
+        Of an adopted model's folds, one that has not met him is enough: see `folds_left_out`.
+        """
         patients: dict[str, str] = {}
+        folds, count = self._folds_that_know(studies)
         for role in (TUNED, TRAINED):
             for member in self.members:
                 recorded = set(known_cases(studies, getattr(member.record, role, ())))
@@ -118,7 +125,19 @@ class TrainedModel(ABC):
                 patients |= {
                     study.case.patient_id: role
                     for study in studies
-                    if study.case.case_id in recorded or fingerprint(study) in scans
+                    if study.case.case_id in recorded
+                    or (fingerprint(study) in scans and study.case.patient_id not in folds)
                 }
+        patients |= {patient: TRAINED for patient, places in folds.items() if len(places) == count}
         cases = (study.case for study in studies)
         return {case.case_id: patients[case.patient_id] for case in cases if case.patient_id in patients}
+
+    def folds_left_out(self, studies: Sequence[PreparedCase]) -> dict[str, set[int]]:
+        """By case id, the adopted folds that learned from a patient whom other folds can still judge."""
+        folds, count = self._folds_that_know(studies)
+        places = {study.case.case_id: folds.get(study.case.patient_id, set()) for study in studies}
+        return {case_id: known for case_id, known in places.items() if 0 < len(known) < count}
+
+    def _folds_that_know(self, studies: Sequence[PreparedCase]) -> tuple[dict[str, set[int]], int]:
+        """Also how many folds there are."""
+        return (record.folds_that_know(studies), len(record.folds)) if (record := self.record) else ({}, 0)

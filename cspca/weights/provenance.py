@@ -1,6 +1,7 @@
 """What travels inside a weights file. It never holds a case id or a path."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from cspca.networks.base import PROVENANCE_BYTES
+from cspca.networks.design import designs_in
+from cspca.networks.foreign import NNUNET_NETWORKS
 
 FORMAT_VERSION = 2
 """From 2, `preparation` holds the normalisation and the reach of findings. Version 1 has the paper's."""
@@ -65,3 +68,9 @@ class Provenance:
         if fields["format_version"] > FORMAT_VERSION:
             raise ValueError("they were written by a newer release of cspca; upgrade to read them")
         return cls(**fields)
+
+
+def extras_for(state: Mapping[str, Tensor]) -> dict[str, Any]:
+    """What a provenance says of the adopted models in `state`: the extras of cspca that they need to run."""
+    is_nnunet = any(design.network in NNUNET_NETWORKS for design in designs_in(state).values())
+    return {"needs": ["nnunet"]} if is_nnunet else {}

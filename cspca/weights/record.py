@@ -29,6 +29,8 @@ class TrainingRecord:
     """Whether these weights build on others whose patients are not in here."""
     network: dict[str, Any] = field(default_factory=dict)
     """The config of a network of the user's own, which an export needs."""
+    folds: list[list[str]] = field(default_factory=list)
+    """For each fold of an adopted model, the hashed ids and scans that it learned from."""
 
     def earlier_roles(self, cases: Sequence[Case]) -> dict[str, bool]:
         """Whether each patient known here was held out, so that a cohort can grow and keep its test set."""
@@ -41,8 +43,17 @@ class TrainingRecord:
             if all_known or key in held_out or key in seen
         }
 
+    def folds_that_know(self, studies: Sequence[PreparedCase]) -> dict[str, set[int]]:
+        """By patient id, the places in `folds` of those that learned from any of his studies."""
+        found: dict[str, set[int]] = {}
+        for place, known in enumerate(map(set, self.folds)):
+            for study in studies:
+                if known & case_keys(study):
+                    found.setdefault(study.case.patient_id, set()).add(place)
+        return found
+
     def save(self, path: Path) -> None:
-        write_json(path, asdict(self))
+        write_json(path, {name: value for name, value in asdict(self).items() if name != "folds" or value})
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -56,6 +67,11 @@ def cohort_digest(cases: Iterable[Case]) -> str:
 def identities(studies: Iterable[PreparedCase]) -> set[str]:
     """A study is known by its patient and by its scan, so that renaming it hides nothing."""
     return {key for study in studies for key in (_digest(study.case.patient_id), study.scan_digest) if key}
+
+
+def case_keys(study: PreparedCase) -> set[str]:
+    """Its `identities`, and its case id, which is all that another program's splits give."""
+    return identities([study]) | {_digest(study.case.case_id)}
 
 
 def known_cases(studies: Iterable[PreparedCase], known: Iterable[str]) -> list[str]:

@@ -9,11 +9,9 @@ from monai.inferers import Inferer
 from torch import Tensor
 
 from analysis.errors import InputError
+from cspca.networks.frame import mirrored
 from cspca.weights import TrainedModel, open_model
 from cspca.workflows.settings import flag
-
-_LEFT_RIGHT = -1
-"""Columns of a prepared study run to the patient's left, however the scan was stored."""
 
 
 def choose_weights(bundle_root: str | Path, file: Any, flip: Any) -> TrainedModel:
@@ -42,11 +40,11 @@ class Averaging(Inferer):
     def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Tensor:
         if not self.weights.is_average:
             return self.inferer(inputs, network, *args, **kwargs)
-        flips = [(), (_LEFT_RIGHT,)] if self.weights.flip else [()]
+        flips: list[Any] = [torch.as_tensor, mirrored] if self.weights.flip else [torch.as_tensor]
         # Summed as logarithms: probabilities near 1 would round to ties, and scores to infinity.
         total = torch.tensor(-math.inf, device=inputs.device)
         for member in network:
-            for axes in flips:
-                logits = self.inferer(inputs.flip(axes), member, *args, **kwargs).flip(axes)
+            for flip in flips:
+                logits = flip(self.inferer(flip(inputs), member, *args, **kwargs))
                 total = torch.logaddexp(total, logits.unflatten(1, (-1, 2)).log_softmax(2).flatten(1, 2))
         return total - math.log(len(network) * len(flips))

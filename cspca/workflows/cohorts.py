@@ -51,9 +51,8 @@ class TrainingCohort:
         modality_dropout: float = 0,
     ) -> None:
         self.preparation = preparation
-        self.fold = whole_number(
-            "fold", (backbone.provenance.fold if backbone else 0) if fold is None else fold
-        )
+        own_fold = backbone.provenance.fold if backbone else None
+        self.fold = whole_number("fold", (own_fold or 0) if fold is None else fold)
         dataset = dataset_or_demo(dataset_dir, cache_dir)
         cases = load_dataset(dataset)
         self.digest = cohort_digest(cases)
@@ -73,19 +72,27 @@ class TrainingCohort:
             tune_share=number_between("tune_share", tune_share, 0, 1),
             trained_on={patient for patient, role in roles.items() if role == TRAINED},
         )
-        if backbone and self.fold != backbone.provenance.fold:
+        if backbone and own_fold not in (None, self.fold):
             tested = {case_id for case_id, split in deal(self.fold).items() if split == "test"}
             if tested & seen.keys() or self._looks_like_the_cohort_of(backbone, deal):
                 raise self._untestable(backbone)
         self.splits = deal(
             self.fold, earlier_roles=_earlier_roles(backbone, cases, self.fold) | dict.fromkeys(roles, False)
         )
+        if backbone and own_fold is None and any(self.splits[case_id] == "test" for case_id in seen):
+            raise InputError(
+                f"{backbone.path} was trained on patients of fold {self.fold}, with no fold of its own that "
+                "left them out, so a head could not be tested. Take them out of that fold"
+            )
+        self.folds_left_out = backbone.folds_left_out(self.studies) if backbone else {}
         if not states_folds(cases):
             logger.info("%s states no folds, so its patients are dealt into %d.", dataset, FOLDS)
         self._refuse_one_scan_in_two_sets(dataset)
         self.train, self.tune = self._usable("train"), self._usable("tune")
         self.phantom = any(study.phantom for study in self.train + self.tune)
         self._report()
+        if backbone and preparation.intake:
+            _report_folds(backbone, self.train, self.folds_left_out)
         if not any(study.label for study in self.train) or not self.tune:
             raise InputError(
                 f"{dataset}: too few usable studies outside fold {self.fold}. Training needs a cancer with a "
@@ -95,7 +102,7 @@ class TrainingCohort:
     def items(self, split: str, cancer_repeats: int = 1) -> list[dict[str, Any]]:
         studies = {"train": self.train, "tune": self.tune}[split]
         return [
-            {"prepared": study, "preparation": self.preparation}
+            _item(study, self.preparation, self.folds_left_out)
             for study in studies
             for _ in range(cancer_repeats if study.label else 1)
         ]
@@ -228,6 +235,8 @@ class RunCohort:
         if unseen_only:
             self._refuse_seen(dataset, weights)
         self.seen = self._acquaintances(weights)
+        self.folds_left_out = weights.folds_left_out(self.studies)
+        _report_folds(weights, (), self.folds_left_out)
 
     def _refuse_seen(self, dataset: Path, weights: TrainedModel) -> None:
         fold = weights.provenance.fold
@@ -253,7 +262,7 @@ class RunCohort:
 
     def items(self) -> list[dict[str, Any]]:
         return [
-            {"prepared": study, "preparation": self.preparation}
+            _item(study, self.preparation, self.folds_left_out)
             for study in self.studies
             if study.path is not None
         ]
@@ -263,6 +272,24 @@ def raise_if_failed(failed: int, table: Path) -> None:
     """The last step of a workflow, so that a batch goes on past a bad study and still ends non-zero."""
     if failed:
         raise InputError(f"{failed} of the studies failed and were left out; {table} gives the reasons")
+
+
+def _item(study: PreparedCase, preparation: Preparation, left_out: dict[str, set[int]]) -> dict[str, Any]:
+    folds = {"folds_left_out": left_out[study.case.case_id]} if study.case.case_id in left_out else {}
+    return {"prepared": study, "preparation": preparation, **folds}
+
+
+def _report_folds(
+    weights: TrainedModel, train: Sequence[PreparedCase], left_out: dict[str, set[int]]
+) -> None:
+    if left_out:
+        logger.info("%d studies are scored only by the folds that have not seen the patient.", len(left_out))
+    if train and (known := len(weights.seen(train))):
+        logger.warning(
+            "%d of the training studies have no fold that left them out. A backbone makes few mistakes on "
+            "its own training data, so a head learns less from them.",
+            known,
+        )
 
 
 def _why_unused(study: PreparedCase, split: str) -> str:

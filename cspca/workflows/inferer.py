@@ -11,6 +11,7 @@ from torch import Tensor
 
 from analysis.errors import InputError
 from cspca.networks.base import plain
+from cspca.networks.frame import is_framed
 from cspca.networks.precision import has_fast_bfloat16, mixed_precision
 from cspca.runner.config import RunningConfig
 
@@ -53,7 +54,7 @@ class FieldInferer(Inferer):
                 return network(field, *args, **self.network_arguments, **kwargs)
 
         inputs = plain(inputs)
-        if inputs.shape[2:] == self.field:
+        if is_framed(inputs) or inputs.shape[2:] == self.field:
             return predict(inputs)
         blended = sliding_window_inference(inputs, self.field, 1, predict, FIELD_OVERLAP, mode="gaussian")
         assert isinstance(blended, Tensor)

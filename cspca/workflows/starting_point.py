@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from analysis.errors import InputError
 from cspca.data.preparation import Preparation
 from cspca.networks import Network, RefinedNetwork
+from cspca.networks.design import AdoptedName
 from cspca.runner.config import RunningConfig
 from cspca.weights import Weights, architecture
 from cspca.workflows.feature_cache import FeatureCache
@@ -11,7 +13,14 @@ from cspca.workflows.settings import flag
 
 
 def weights_to_fine_tune(weights: Weights, fine_tune: Any) -> Weights | None:
-    return weights if flag("fine_tune", fine_tune) and weights.provenance else None
+    if not flag("fine_tune", fine_tune):
+        return None
+    if weights.preparation.intake and not weights.provenance.has_head:
+        raise InputError(
+            f"{weights}: an adopted model stays frozen. Train a head on it, or fine-tune it with the "
+            "framework that made it and adopt it again"
+        )
+    return weights
 
 
 def recipe_to_use(recipe: str | None, dataset_dir: Any, start_from: Weights | None) -> str | None:
@@ -26,9 +35,10 @@ def recipe_to_use(recipe: str | None, dataset_dir: Any, start_from: Weights | No
 def backbone_to_train(
     name: str | None, weights: Weights, recipes: dict[str, Any], default: str, is_new_model: bool
 ) -> str:
-    """The one named, else that of the bundle's weights, unless that was only another recipe's choice."""
+    """The one named, else that of the bundle's weights, unless that was adopted or a recipe's choice."""
     stored = architecture(None, [weights], default)
-    gives_way = is_new_model and any(stored == each["backbone"] for each in recipes.values())
+    is_a_recipes = any(stored == each["backbone"] for each in recipes.values())
+    gives_way = is_new_model and (is_a_recipes or isinstance(stored, AdoptedName))
     return name or (default if gives_way else stored)
 
 

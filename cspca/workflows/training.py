@@ -25,7 +25,7 @@ from cspca.runner.described import NO_EFFECT_ON_RESULT, described_config, networ
 from cspca.runner.overrides import refuse_idle_recipes
 from cspca.weights import Weights
 from cspca.weights.fingerprints import Fingerprints
-from cspca.weights.provenance import Provenance
+from cspca.weights.provenance import Provenance, extras_for
 from cspca.weights.record import TrainingRecord, identities
 from cspca.workflows import ranks
 from cspca.workflows.cohorts import TrainingCohort, raise_if_failed
@@ -82,6 +82,8 @@ class Training:
 
     @ranks.once
     def start(self) -> None:
+        if self.cohort.preparation.intake and self.bundle == "p2a_refine" and self.settings.batch_size > 1:
+            raise InputError("an adopted model reads whole scans, which differ in size; use --batch_size 1")
         self.destination.refuse_demo_over_real(self.demo)
         self.destination.refuse_if_unwritable()
         self.lock = claim(self.output_dir)
@@ -169,7 +171,7 @@ class Training:
             bundle=self.bundle,
             backbone=self.architecture,
             channels=list(SEQUENCES),
-            preparation=asdict(self.cohort.preparation),
+            preparation=self.cohort.preparation.stored(),
             threshold=self.threshold or self.selection.threshold or inherited_threshold,
             min_volume_mm3=self.min_volume_mm3,
             demo=self.demo,
@@ -188,7 +190,12 @@ class Training:
             versions={name: version(name) for name in ("cspca", "monai", "torch")},
             sha256=sha256,
             backbone_sha256=base.sha256 if base else sha256,
-            extras={"shift": self._shift_reference(), "scans": scans.stored(), **own_thresholds},
+            extras={
+                "shift": self._shift_reference(),
+                "scans": scans.stored(),
+                **own_thresholds,
+                **extras_for(state),
+            },
         )
 
     def _modality_dropout_in_effect(self) -> float:
@@ -206,12 +213,12 @@ class Training:
         trained, tuned = identities(self.cohort.train), identities(self.cohort.tune)
         cohort = self.cohort
         held_out = identities(each for each in cohort.studies if cohort.splits[each.case.case_id] == "test")
-        calibrated = []
+        calibrated, folds = [], []
         if self.base is not None and (inherited := self.base.record):
             trained.update(inherited.trained)
             tuned.update(inherited.tuned)
             held_out.update(inherited.held_out)
-            calibrated = inherited.calibrated
+            calibrated, folds = inherited.calibrated, inherited.folds
         return TrainingRecord(
             cohort=cohort.digest,
             trained=sorted(trained),
@@ -221,6 +228,7 @@ class Training:
             calibrated=calibrated,
             partial=self.config.starts_from_a_file or not (self.base is None or self.base.has_whole_record),
             network=network_settings(self.config.content),
+            folds=folds,
         )
 
     def _with_calibration(

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from monai.transforms import Randomizable, Transform
+from torch import Tensor
 
 from analysis.errors import InputError
 from analysis.prepared import SEQUENCES, PreparedStudy
+from cspca.data.geometry import reach
 from cspca.data.normalisation import normalised
+from cspca.networks.frame import Frame, is_framed
 from cspca.workflows.inferer import field_slices
 
 Item = Mapping[Hashable, Any]
@@ -32,10 +35,21 @@ class NormaliseSequencesd(Transform):
     """Make `image` by the rule of `item["preparation"]`, which is that of the weights."""
 
     def __call__(self, item: Item) -> Item:
-        return {
-            **item,
-            "image": torch.from_numpy(normalised(item["study"], item["preparation"].normalisation)),
-        }
+        study: PreparedStudy = item["study"]
+        if study.model_input:
+            image = Frame.of(study.model_input, study.grid, item.get("folds_left_out", ())).packed()
+        else:
+            image = torch.from_numpy(normalised(study, item["preparation"].normalisation))
+        return {**item, "image": image}
+
+
+def sequences_in(image: Tensor, item: Item) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Each sequence of a study's `image`, sharing its memory, and where they are no padding."""
+    study: PreparedStudy = item["study"]
+    if (taken := study.model_input) is None:
+        return dict(zip(SEQUENCES, image.numpy(), strict=True)), study.inside
+    channels = zip(item["preparation"].intake.channels, Frame.unpack(image).voxels.numpy(), strict=True)
+    return dict(channels), reach(taken.scanned, taken.grid)
 
 
 class RandFieldd(Randomizable, Transform):
@@ -45,6 +59,8 @@ class RandFieldd(Randomizable, Transform):
         self.field = field
 
     def __call__(self, item: Item) -> Item:
+        if is_framed(item["image"][None]):  # An adopted model answers on the whole field at once.
+            return {key: item[key] for key in ("image", "label")}
         fields = field_slices(item["image"].shape[1:], self.field)
         box = (slice(None), *fields[self.R.randint(len(fields))])
         return {key: item[key][box] for key in ("image", "label")}
@@ -78,13 +94,15 @@ class Scenariod(Transform):
         if self.fault == "ideal":
             return item
         image = item["image"].clone()
-        channel = image[SEQUENCES.index(self.sequence)]
+        sequences, inside = sequences_in(image, item)
+        if (channel := sequences.get(self.sequence)) is None:
+            return item
         if self.fault == "missing":
-            channel.zero_()
+            channel[:] = 0
         elif self.sequence in item["study"].signal:
             rng = np.random.default_rng(list(f"{self.sequence} {item['prepared'].case.case_id}".encode()))
             noise = self.noise_sd * rng.standard_normal(channel.shape, dtype=np.float32)
-            channel += torch.from_numpy(noise * item["study"].inside)
+            channel += noise * inside
         return {**item, "image": image}
 
 

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from monai.transforms import Transform
 from torch import Tensor
 
-from analysis.prepared import SEQUENCES
+from cspca.networks.frame import mirrored
 from cspca.workflows.settings import whole_number
-from cspca.workflows.transforms import Item
+from cspca.workflows.transforms import Item, sequences_in
 
 
 def with_views(items: Sequence[Item], count: int) -> list[Item]:
@@ -32,20 +31,25 @@ class Viewd(Transform):
         view, image, label = item.get("view", 0), item["image"], item["label"]
         if view >= 2:
             rng = np.random.default_rng([view, *item["prepared"].case.case_id.encode()])
-            image = self._degraded(image, item["study"].inside, rng)
+            image = self._degraded(item, rng)
         if view % 2:
-            image, label = image.flip(-1), label.flip(-1)
+            image, label = mirrored(image[None])[0], label.flip(-1)
         return {**item, "image": image, "label": label}
 
-    def _degraded(self, image: Tensor, inside: np.ndarray, rng: np.random.Generator) -> Tensor:
+    def _degraded(self, item: Item, rng: np.random.Generator) -> Tensor:
         """As at a lower b-value on a noisier scanner. Padding and missing sequences stay 0."""
-        degraded = image.numpy().copy()
-        signal = degraded[:, inside]
-        t2w, hbv = (signal[SEQUENCES.index(name)] for name in ("t2w", "hbv"))
-        if hbv.any():
+        image = item["image"].clone()
+        sequences, inside = sequences_in(image, item)
+        signal = {name: sequence[inside] for name, sequence in sequences.items()}
+        if {"t2w", "hbv"} <= signal.keys() and (hbv := signal["hbv"]).any():
+            t2w, (mean, spread) = signal["t2w"], (hbv.mean(), hbv.std())
+            if is_adopted := item["study"].model_input is not None:  # Its sequences may have any scale.
+                t2w = t2w * (spread / (t2w.std() or 1))
             hbv += rng.uniform(0, self.shine_through) * t2w
             hbv /= hbv.std() or 1
-        for sequence in signal:
-            sequence += rng.normal(0, rng.uniform(0, self.noise) * sequence.std(), sequence.shape)
-        degraded[:, inside] = signal
-        return torch.from_numpy(degraded)
+            if is_adopted:
+                hbv[:] = (hbv - hbv.mean()) * spread + mean
+        for name, values in signal.items():
+            values += rng.normal(0, rng.uniform(0, self.noise) * values.std(), values.shape)
+            sequences[name][inside] = values
+        return image

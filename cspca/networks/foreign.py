@@ -1,0 +1,114 @@
+"""Building nnU-Net's and MONAI's networks from data. Classes come from a list, not from an import."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from analysis.errors import InputError
+from analysis.prepared import SEQUENCES
+from cspca.networks.layers import channels_last, convolve, instance_norm, uses_one_dnn, without_autocast
+
+NNUNET_NETWORKS = ("PlainConvUNet", "ResidualEncoderUNet")
+MONAI_NETWORKS = (
+    *("UNet", "DynUNet", "SegResNet", "SegResNetDS", "BasicUNet", "AttentionUnet", "VNet", "MedNeXt"),
+    *("SwinUNETR", "UNETR"),
+)
+_TAKE_ANY_MEMORY_LAYOUT = (*NNUNET_NETWORKS, "UNet", "DynUNet")
+_NNUNET_PARTS: dict[str, list[type]] = {
+    "conv_op": [nn.Conv3d],
+    "norm_op": [nn.InstanceNorm3d, nn.BatchNorm3d],
+    "dropout_op": [nn.Dropout3d, nn.Dropout],
+    "nonlin": [nn.LeakyReLU, nn.ReLU, nn.GELU, nn.ELU, nn.SiLU, nn.Mish, nn.PReLU],
+}
+
+
+def build_foreign(
+    name: str, arguments: Mapping[str, Any], state: Mapping[str, Any] | None = None
+) -> nn.Module:
+    """The network, ready for inference, with the `state` that its own framework saved if that is given."""
+    network = _nnunet(name, arguments) if name in NNUNET_NETWORKS else _monai(name, arguments)
+    if state is not None:
+        network.load_state_dict(state)
+    if name in NNUNET_NETWORKS:
+        _drop_repeats(network)
+    if name in _TAKE_ANY_MEMORY_LAYOUT:
+        _quicken(network)
+    return network.eval().requires_grad_(False)
+
+
+def _monai(name: str, arguments: Mapping[str, Any]) -> nn.Module:
+    from monai.networks import nets  # Seconds to import, which commands that only move weights save.
+
+    if name not in MONAI_NETWORKS:
+        known = ", ".join((*NNUNET_NETWORKS, *MONAI_NETWORKS))
+        raise InputError(f"the network {name!r} is none of those that can be adopted ({known})")
+    return getattr(nets, name)(**arguments)
+
+
+def _nnunet(name: str, arguments: Mapping[str, Any]) -> nn.Module:
+    try:
+        from dynamic_network_architectures.architectures import unet  # type: ignore[import-untyped]
+    except ImportError as error:
+        raise InputError(
+            "an nnU-Net is built by nnU-Net's own network package: pip install 'cspca[nnunet]', or "
+            "pip install dynamic-network-architectures"
+        ) from error
+    parts = {key: _part(key, arguments[key]) for key in _NNUNET_PARTS if arguments.get(key)}
+    return getattr(unet, name)(**{**arguments, **parts, "deep_supervision": False})
+
+
+def _part(key: str, name: str) -> type:
+    for part in _NNUNET_PARTS[key]:
+        if name in (f"torch.nn.{part.__name__}", f"{part.__module__}.{part.__name__}"):
+            return part
+    known = ", ".join(part.__name__ for part in _NNUNET_PARTS[key])
+    raise InputError(f"the {key} {name!r} is none of those that can be adopted ({known})")
+
+
+def _drop_repeats(network: nn.Module) -> None:
+    """nnU-Net holds most layers under four names, and gives each a bias that its instance norm takes away."""
+    del network.get_submodule("decoder").encoder
+    for block in list(network.modules()):
+        if isinstance(layers := getattr(block, "all_modules", None), nn.Sequential):
+            for name in [name for name, _ in block.named_children() if name != "all_modules"]:
+                delattr(block, name)
+            if len(layers) > 1 and _is_plain_instance_norm(layers[1]):
+                layers[0].register_parameter("bias", None)
+
+
+def _is_plain_instance_norm(layer: nn.Module) -> bool:
+    return type(layer) is nn.InstanceNorm3d and layer.eps == 1e-5 and not layer.track_running_stats
+
+
+def _quicken(network: nn.Module) -> None:
+    """The same layers and tensors, computed as in our own networks."""
+    for layer in network.modules():
+        if type(layer) is nn.Conv3d and layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
+            layer.__class__ = _Conv
+        elif _is_plain_instance_norm(layer):
+            layer.__class__ = _InstanceNorm
+    network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+
+
+class _Conv(nn.Conv3d):
+    def forward(self, inputs: Tensor) -> Tensor:
+        if min(self.in_channels, self.out_channels) > len(SEQUENCES):
+            return self._convolve(channels_last(inputs))
+        with without_autocast(inputs):  # A scan's contrast and the logits both need more than 16 bits.
+            return self._convolve(channels_last(inputs.float()))
+
+    def _convolve(self, inputs: Tensor) -> Tensor:
+        steps: Any = self.padding, self.stride, self.dilation, self.groups
+        if (self.kernel_size, *steps) == ((3, 3, 3), *[(1, 1, 1)] * 3, 1):
+            outputs = convolve(inputs, self.weight)
+            return outputs if self.bias is None else outputs.add_(self.bias.view(-1, 1, 1, 1))
+        if uses_one_dnn(inputs):
+            return torch.mkldnn_convolution(inputs, self.weight, self.bias, *steps)
+        return super().forward(inputs)
+
+
+class _InstanceNorm(nn.InstanceNorm3d):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return instance_norm(inputs, self.weight, self.bias)
