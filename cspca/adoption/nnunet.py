@@ -118,7 +118,9 @@ def _configuration(plans: dict[str, Any], name: str, folder: Path) -> dict[str, 
         raise InputError(f"{folder}: is a 2D model, and only 3D ones can be adopted. {_ELSEWHERE}")
     if configuration.get("previous_stage"):
         raise InputError(f"{folder}: is a cascade model, which cannot be adopted. {_ELSEWHERE}")
-    unusual: list[Any] = [(key, (plans | configuration).get(key, usual), usual) for key, usual in _STANDARD.items()]
+    unusual: list[Any] = [
+        (key, (plans | configuration).get(key, usual), usual) for key, usual in _STANDARD.items()
+    ]
     unusual += [
         (f"{key}_kwargs' order_z", configuration[f"{key}_kwargs"].get("order_z", 0), 0)
         for key in ("resampling_fn_data", "resampling_fn_probabilities")

@@ -11,7 +11,7 @@ from analysis.errors import InputError
 from analysis.grid import Grid
 from analysis.masks import bounding_box
 from analysis.prepared import ModelInput
-from cspca.data.geometry import rearranged, resampled, upright
+from cspca.data.geometry import rearranged, resampled, same_lattice, upright
 from cspca.data.interpolation import along, centres, interpolation
 from cspca.data.limits import check_voxels
 from cspca.data.scaling import Step, scaled
@@ -66,12 +66,13 @@ class Intake:
         if adc_factor not in (None, self.adc_unit) and "adc" in self.channels:
             gain = np.float32((adc_factor or 1) / self.adc_unit)
             volumes[self.channels.index("adc")] = replace(scans["adc"], array=scans["adc"].array * gain)
-        grid = self._arranged(scans["t2w"]).grid
         if self.framework == "picai":
             taken = self._as_picai_prep([self._arranged(volume) for volume in volumes])
         else:
-            image = np.stack([resampled(volume, grid) for volume in volumes])
-            taken = (self._as_nnunet if self.framework == "nnunet" else self._as_monai)(image, grid)
+            arranged = [self._arranged(_on_grid_of(scans["t2w"], volume)) for volume in volumes]
+            image, grid = np.stack([volume.array for volume in arranged], dtype=np.float32), arranged[0].grid
+            is_nnunet, skew = self.framework == "nnunet", scans["t2w"].header_skew
+            taken = self._as_nnunet(image, grid) if is_nnunet else self._as_monai(image, grid, skew)
         image = scaled(taken.array, self.after_resampling)
         fits = np.abs(image).max() < _EXACT_IN_HALF_PRECISION
         return _padded(replace(taken, array=image.astype(np.float16) if fits else image), self.window)
@@ -90,9 +91,7 @@ class Intake:
         """Cropped to the signal, scaled, and then resized with its outer edges kept in place."""
         box = bounding_box(np.asarray(image.any(axis=0)))
         image, grid = scaled(image[:, *box], self.before_resampling), grid.cropped(box)
-        shape = np.round(np.divide(grid.voxel_mm, self.spacing_mm) * grid.shape).astype(int).clip(1)
-        check_voxels(shape.tolist(), "the scan at the adopted model's spacing")
-        thick = self._thick_axis(grid.voxel_mm, self.spacing_mm)
+        shape, thick = self._resized(grid), self._thick_axis(_stated_mm(grid), self.spacing_mm)
         smooth = tuple(axis + 1 for axis in range(3) if axis != thick)
         low, high = image.min(axis=smooth, keepdims=True), image.max(axis=smooth, keepdims=True)
         for axis in sorted(range(3), key=lambda axis: axis == thick):
@@ -103,19 +102,25 @@ class Intake:
                 image = along(image, axis, interpolation(size, centres(size, shape[axis]), order))
         step = np.divide(grid.shape, shape)
         lattice = _respaced(grid, (step - 1) / 2, step, shape)
-        return _whole(image.clip(low, high), lattice, self._thick_axis(self.spacing_mm, grid.voxel_mm))
+        return _whole(image.clip(low, high), lattice, self._thick_axis(self.spacing_mm, _stated_mm(grid)))
+
+    def _resized(self, grid: Grid) -> np.ndarray:
+        """The shape that covers `grid` at the model's spacing."""
+        shape = np.round(np.divide(_stated_mm(grid), self.spacing_mm) * grid.shape).astype(int).clip(1)
+        check_voxels(shape.tolist(), "the scan at the adopted model's spacing")
+        return shape
 
     def _thick_axis(self, before: tuple[float, ...], after: tuple[float, ...]) -> int:
         """The axis along which nnU-Net takes the nearest voxel, or -1."""
         for spacing in (before, after):
             forced = self.separate_slices
-            if max(spacing) / min(spacing) > _ANISOTROPIC + 1e-6 if forced is None else forced:
-                (thickest,) = np.nonzero(np.isclose(spacing, max(spacing), rtol=1e-6))
+            if max(spacing) / min(spacing) > _ANISOTROPIC if forced is None else forced:
+                (thickest,) = np.nonzero(np.equal(spacing, max(spacing)))
                 return int(thickest[0]) if len(thickest) == 1 else -1
         return -1
 
-    def _as_monai(self, image: np.ndarray, grid: Grid) -> ModelInput:
-        """Resampled with its first voxel kept in place, as by `Spacing`."""
+    def _as_monai(self, image: np.ndarray, grid: Grid, skew: np.ndarray | None) -> ModelInput:
+        """As by `Spacing`."""
         share, least_mm = self.trim
         spare = (np.array(grid.shape) - least_mm / np.array(grid.voxel_mm)) / 2
         cuts = np.minimum(share * np.array(grid.shape), spare).clip(0).astype(int)
@@ -125,9 +130,18 @@ class Intake:
         step = np.divide(self.spacing_mm, grid.voxel_mm)
         shape = np.round(np.subtract(grid.shape, 1) / step + 1).astype(int)
         check_voxels(shape.tolist(), "the scan at the adopted model's spacing")
+        first = np.zeros(3) if self._keeps_first_voxel(grid, skew) else (grid.shape - step * shape) / 2
         for axis, size in enumerate(grid.shape):
-            image = along(image, axis, interpolation(size, np.arange(shape[axis]) * step[axis], self.order))
-        return _whole(image, _respaced(grid, np.zeros(3), step, shape))
+            positions = first[axis] + step[axis] * np.arange(shape[axis])
+            image = along(image, axis, interpolation(size, positions, self.order))
+        return _whole(image, _respaced(grid, first, step, shape))
+
+    def _keeps_first_voxel(self, grid: Grid, skew: np.ndarray | None) -> bool:
+        """`Spacing` aligns the middles instead if a header's rounding leans any axis backwards at all."""
+        axes = np.reshape(grid.direction, (3, 3))[:, ::-1]
+        leaning = np.triu(axes.T @ (np.eye(3) if skew is None else skew) @ axes, 1)
+        voxels = leaning * np.subtract(grid.shape, 1) * grid.voxel_mm / np.array(self.spacing_mm)[:, None]
+        return bool((voxels.clip(max=0).sum(axis=1) >= -1e-8).all())
 
     def _as_picai_prep(self, volumes: list[Volume]) -> ModelInput:
         """Each sequence is cut to the window about its own middle, and only then put on the first's grid."""
@@ -138,7 +152,7 @@ class Intake:
 
     def _central_window(self, volume: Volume) -> tuple[np.ndarray, Grid, tuple[tuple[int, int], ...]]:
         step = np.divide(self.spacing_mm, volume.grid.voxel_mm)
-        shape = np.round(volume.grid.shape / step).astype(int)
+        shape = self._resized(volume.grid)
         lattice = _respaced(volume.grid, np.zeros(3), step, shape)
         start = np.trunc((shape - self.window) / 2).astype(int)
         kept, window = (
@@ -151,6 +165,16 @@ class Intake:
 
 def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def _stated_mm(grid: Grid) -> tuple[float, ...]:
+    """As a header states the spacing. An oblique affine's rounding would decide ties, such as 28.5 slices."""
+    return tuple(float(np.float32(f"{mm:.6g}")) for mm in grid.voxel_mm)
+
+
+def _on_grid_of(t2w: Volume, scan: Volume) -> Volume:
+    """Voxels that are the T2W's already stay as they are, so that a zero stays a zero."""
+    return replace(t2w, array=resampled(scan, t2w.grid, nearest=same_lattice(scan.grid, t2w.grid)))
 
 
 def _respaced(grid: Grid, first: np.ndarray, step: np.ndarray, shape: np.ndarray) -> Grid:

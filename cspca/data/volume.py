@@ -36,6 +36,8 @@ class Volume:
     identity: Identity = Identity()
     undefined: np.ndarray | None = None
     """Where a diffusion map held NaN or infinity, and now holds 0."""
+    header_skew: np.ndarray | None = None
+    """What rounding left between the header's axes: two unit vectors' cosine is `u @ header_skew @ v`."""
 
     def image(self) -> sitk.Image:
         return self.grid.image(self.array)
@@ -82,4 +84,6 @@ def checked_volume(
         direction=tuple(polar(direction)[0].ravel().tolist()),
     )
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    return Volume(array, grid, name, description, notes, undefined=undefined)
+    return Volume(
+        array, grid, name, description, notes, undefined=undefined, header_skew=direction @ direction.T
+    )

@@ -55,7 +55,9 @@ def train(work):
 
 def residual(plans, dataset, tiny):
     """Also transposed, with regions, masks for normalisation, and only a best checkpoint of all cases."""
-    tiny["architecture"]["network_class_name"] = "dynamic_network_architectures.architectures.unet.ResidualEncoderUNet"
+    tiny["architecture"]["network_class_name"] = (
+        "dynamic_network_architectures.architectures.unet.ResidualEncoderUNet"
+    )
     arguments = tiny["architecture"]["arch_kwargs"]
     arguments["n_blocks_per_stage"] = arguments.pop("n_conv_per_stage")
     plans |= {"transpose_forward": [2, 0, 1], "transpose_backward": [1, 2, 0]}
@@ -70,7 +72,7 @@ def older(plans, dataset, tiny):
     del tiny["architecture"], plans["configurations"]["3d_fullres"]["architecture"]
     tiny |= {
         "UNet_class_name": "PlainConvUNet",
-        "UNet_base_num_features": 4,
+        "UNet_base_num_features": 5,
         "unet_max_num_features": 12,
         "n_conv_per_stage_encoder": [2, 1, 1],
         "n_conv_per_stage_decoder": [1, 2],
@@ -130,9 +132,13 @@ def predict(model, scans, out):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     work = Path(sys.argv[1])
-    os.environ |= {f"nnUNet_{name}": str(work / f"nnUNet_{name}") for name in ("raw", "preprocessed", "results")}
+    os.environ |= {
+        f"nnUNet_{name}": str(work / f"nnUNet_{name}") for name in ("raw", "preprocessed", "results")
+    }
     os.environ.update(nnUNet_compile="false", nnUNet_def_n_proc="1", nnUNet_n_proc_DA="1")
     scans, trained = sorted((work / "inputs").iterdir()), train(work)
     predict(trained, scans, work / "expected/trained")
     for change in (residual, older, reoriented):
-        predict(seeded(trained, work / change.__name__, change), scans[:1], work / "expected" / change.__name__)
+        predict(
+            seeded(trained, work / change.__name__, change), scans[:1], work / "expected" / change.__name__
+        )

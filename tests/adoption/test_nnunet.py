@@ -115,7 +115,9 @@ def test_other_kinds_of_plan_give_nnunets_probabilities(fresh, work, real_data, 
 
 
 def test_a_patient_is_judged_by_the_fold_that_left_him_out(site, fresh, work, phantoms, left_out, tmp_path):
-    renamed = edited_copy(left_out, tmp_path / "renamed", lambda rows: rows.assign(case_id="x" + rows.case_id))
+    renamed = edited_copy(
+        left_out, tmp_path / "renamed", lambda rows: rows.assign(case_id="x" + rows.case_id)
+    )
     scores = table(site.run("backbone_a2", "evaluate", dataset_dir=renamed, viewer=False) / "cases.csv")
     assert scores["seen"].isna().all()
     assert adopt(fresh, work / TRAINED, "--folds", 1) == 0
@@ -131,7 +133,9 @@ def test_metrics_say_when_the_training_patients_are_unknown(fresh, source, phant
     assert adopt(fresh, source) == 0
     assert "Training patients: unknown" in capsys.readouterr().out
     few = edited_copy(phantoms, tmp_path / "few", lambda rows: rows[:2])
-    run = fresh.run("backbone_a2", "evaluate", dataset_dir=few, viewer=False, scenario="artifact_adc", flip=True)
+    run = fresh.run(
+        "backbone_a2", "evaluate", dataset_dir=few, viewer=False, scenario="artifact_adc", flip=True
+    )
     assert set(table(run / "cases.csv")["seen"]) == {"unknown"}
 
 
@@ -140,16 +144,24 @@ def test_both_heads_learn_on_it_and_work_at_another_site(site, fresh, left_out, 
     site.run("p2a_refine", "train_case_level", **quick)
     site.run("p2b_evidence", "train", **quick)
     assert site.state("p2a_refine")["head.output.weight"].any()
-    assert len(table(site.run("p2a_refine", "evaluate", dataset_dir=left_out, viewer=False) / "cases.csv")) < 10
+    assert (
+        len(table(site.run("p2a_refine", "evaluate", dataset_dir=left_out, viewer=False) / "cases.csv")) < 10
+    )
     case = load_dataset(phantoms)[1]
     for bundle in ("p2a_refine", "p2b_evidence"):
-        here, there, packed = site.folder / "bundles" / bundle, fresh.folder / "bundles", tmp_path / f"{bundle}.zip"
+        here, there, packed = (
+            site.folder / "bundles" / bundle,
+            fresh.folder / "bundles",
+            tmp_path / f"{bundle}.zip",
+        )
         assert main(["export", str(here), "--out", str(packed)]) == 0
         assert zipfile.ZipFile(packed).read("licences/backbone.txt") == b"CC BY-NC 4.0"
         for name in ("backbone_a2", bundle):
             assert main(["attach", str(packed), "--bundle", str(there / name)]) == 0
         assert Weights(there / bundle).provenance.extras["needs"] == ["nnunet"]
-        sent, received = (cspca.load(each, threshold=0.01).predict_case(case) for each in (here, there / bundle))
+        sent, received = (
+            cspca.load(each, threshold=0.01).predict_case(case) for each in (here, there / bundle)
+        )
         assert received.findings == sent.findings != []
     assert "evidence" in received.findings[0]
     with refused("trained or tuned on"):  # The splits stay behind, so no fold can be chosen there.

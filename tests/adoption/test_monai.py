@@ -1,0 +1,211 @@
+"""MONAI's bundles and configs, against MONAI's own transforms and inferer."""
+
+import json
+from dataclasses import replace
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from monai.bundle import ConfigParser
+
+import cspca
+from analysis.errors import InputError
+from analysis.grid import Grid
+from cspca.data.dataset import load_dataset
+from cspca.data.images import read_volume
+from cspca.data.sources import Source
+from cspca.networks.frame import Frame
+from cspca.networks.windows import Windows
+from cspca.weights import Weights
+from tests.adoption.sources import adopt, assert_matches, write_channels
+
+NETWORK = {
+    "_target_": "monai.networks.nets.DynUNet",
+    "spatial_dims": 3,
+    "in_channels": 3,
+    "out_channels": "@classes",
+    "kernel_size": [3, 3, 3],
+    "strides": [1, 2, 2],
+    "upsample_kernel_size": [2, 2],
+    "filters": [4, 6, 8],
+}
+LOADING = [{"_target_": "LoadImaged", "keys": "image"}, {"_target_": "EnsureChannelFirstd", "keys": "image"}]
+
+
+def step(name, **settings):
+    return {"_target_": name, "keys": "image", **settings}
+
+
+def write_bundle(folder, network, steps, inferer, metadata=None):
+    """With seeded weights. Returns the config, as MONAI itself builds it."""
+    config = {
+        "classes": 2,
+        "network_def": network,
+        "preprocessing": {"_target_": "Compose", "transforms": LOADING + steps},
+        "inferer": {"_target_": "SlidingWindowInferer", **inferer},
+    }
+    for name in ("configs", "models"):
+        (folder / name).mkdir(parents=True)
+    (folder / "configs/inference.json").write_text(json.dumps(config))
+    (folder / "configs/metadata.json").write_text(json.dumps(metadata or {}))
+    torch.manual_seed(0)
+    parser = ConfigParser(config)
+    torch.save(parser.get_parsed_content("network_def").state_dict(), folder / "models/model.pt")
+    return parser
+
+
+@torch.no_grad()
+def monais_logits(parser, files, grid):
+    """On `grid`, with the classes first."""
+    part = parser.get_parsed_content
+    image = part("preprocessing")({"image": files})["image"]
+    logits = part("inferer")(image[None].as_tensor(), part("network_def").eval())[0]
+    affine = np.diag([-1, -1, 1, 1]) @ image.affine.numpy()
+    spacing = np.linalg.norm(affine[:3, :3], axis=0)
+    own = Grid(
+        tuple(logits.shape[1:]), tuple(spacing), tuple(affine[:3, 3]), tuple((affine[:3, :3] / spacing).flat)
+    )
+    return torch.tensor(np.array([grid.resample(own.image(each.numpy().T)) for each in logits]))
+
+
+def test_a_bundle_is_run_by_its_own_config(fresh, real_data, tmp_path):
+    steps = [
+        step("ScaleIntensityRangePercentilesd", lower=1, upper=99, b_min=0, b_max=2, clip=True),
+        step("Orientationd", axcodes="RAS"),
+        step("Spacingd", pixdim=[2.1, 2.3, 3.4]),
+        step("NormalizeIntensityd", nonzero=True, channel_wise=True),
+    ]
+    inferer = {"roi_size": [32, 24, 20], "overlap": 0.4, "mode": "gaussian"}
+    parser = write_bundle(tmp_path / "mine", NETWORK, steps, inferer)
+    study, files = real_data / "real_studies/ProstateX-0000", [tmp_path / f"{n}.nii" for n in range(3)]
+    t2w = write_channels(study, files)
+    assert adopt(fresh, tmp_path / "mine", "--role", "backbone", "--channels", "t2w", "adc", "hbv") == 0
+    expected = monais_logits(parser, files, Grid.of(t2w)).softmax(0)[1].numpy()
+    assert_matches(fresh, expected, files, study / "gland.nii.gz", within=0.005, precision="float32")
+
+
+@pytest.fixture
+def own(tmp_path):
+    """A config as for `OwnNetwork`, which says nothing of the input."""
+    definition = {"_target_": "cspca.networks.OwnNetwork", "network": NETWORK, "weights": "mine.pt"}
+    config = {"classes": 1, "backbone_def": definition | {"channels": ["t2w", "adc", "hbv"]}}
+    (tmp_path / "own.json").write_text(json.dumps(config))
+    torch.manual_seed(0)
+    network = ConfigParser(config).get_parsed_content("backbone_def::network")
+    torch.save({"model": network.state_dict()}, tmp_path / "mine.pt")
+    return tmp_path / "own.json"
+
+
+INPUT = [
+    "--normalisation",
+    "z_score",
+    "range:0:3000",
+    "z_score",
+    "--spacing_mm",
+    4,
+    3,
+    3,
+    "--window",
+    12,
+    32,
+    32,
+]
+
+
+def test_an_unstated_input_is_asked_for(fresh, own, capsys):
+    assert adopt(fresh, own) != 0
+    asked = capsys.readouterr().err
+    assert all(option in asked for option in ("--normalisation", "--spacing_mm", "--window"))
+
+
+def test_folds_with_the_same_features_in_another_order_read_alike(fresh, own, phantoms, tmp_path):
+    state = torch.load(tmp_path / "mine.pt")["model"]
+    for name, tensor in state.items():  # The same function, with the finest features reversed.
+        if "upsamples.1.conv_block" in name or "skip_layers.upsample.conv_block" in name:
+            state[name] = tensor.flip(0) if "conv2" in name or "norm2" in name else tensor
+    state["output_block.conv.conv.weight"] = state["output_block.conv.conv.weight"].flip(1)
+    torch.save(state, tmp_path / "other.pt")
+    assert adopt(fresh, own, *INPUT, "--weights", tmp_path / "mine.pt", tmp_path / "other.pt") == 0
+    model = cspca.load(fresh.folder / "bundles/backbone_a2")
+    study = model.predict_case(load_dataset(phantoms)[1]).verdict.study
+    frames = (Frame.of(study.model_input, study.grid, [left_out]) for left_out in (1, 0))
+    first, second = (model.network.features(frame.packed()[None]) for frame in frames)
+    assert torch.allclose(first.logits, second.logits, atol=1e-4)
+    assert (first.dec1 - second.dec1).std() < 0.02 * first.dec1.std()
+
+
+def test_features_lie_where_the_logits_do_and_mirror_with_them(fresh, own, phantoms):
+    assert adopt(fresh, own, *INPUT, "--orientation", "PRI", "--window", 12, 16, 16) == 0
+    model = cspca.load(fresh.folder / "bundles/backbone_a2")
+    study = model.predict_case(load_dataset(phantoms)[1]).verdict.study
+    frame = Frame.of(study.model_input, study.grid)
+    features = model.network.features(frame.packed()[None])
+    size = tuple(features.dec1.shape[:1:-1])
+    grid = replace(
+        study.grid, size=size, spacing=tuple(np.multiply(study.grid.size, study.grid.spacing) / size)
+    )
+    grid = replace(
+        grid, origin=tuple(study.grid.to_lps(np.divide(grid.voxel_mm, study.grid.voxel_mm) / 2 - 0.5))
+    )
+    logits = model.network(Frame.of(study.model_input, grid).packed()[None])[0, 1]
+    from_features = model.network.folds[0].output_block(features.dec1)[0, 0]
+    assert np.corrcoef(logits.flatten(), from_features.flatten())[0, 1] > 0.95
+    design, mirrored = model.network.design, frame.mirrored()
+    seen, reflected = (Windows(design, each).answer(each.voxels) for each in (frame, mirrored))
+    assert torch.allclose(seen.flip(-1), reflected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("network", "steps", "message"),
+    [
+        (NETWORK | {"_target_": "scripts.DynUNet"}, [], "its network is scripts.DynUNet"),
+        (NETWORK | {"filters": "$[4, 6, 8]"}, [], "filters is an expression"),
+        (NETWORK, [step("HistogramNormalized")], "step HistogramNormalize"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(fresh, tmp_path, capsys, network, steps, message):
+    config = {"classes": 2, "network_def": network, "preprocessing": {"transforms": steps}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert (
+        adopt(fresh, tmp_path / "config.json", "--role", "backbone", "--channels", "t2w", "adc", "hbv") != 0
+    )
+    assert message in capsys.readouterr().err
+
+
+def test_the_zoos_anatomy_bundle_becomes_the_gland_finder(fresh, own, real_data, tmp_path):
+    network = {"_target_": "UNet", "spatial_dims": 3, "in_channels": 1, "out_channels": 3, "strides": [2] * 5}
+    network |= {"channels": [16, 32, 64, 128, 256, 512], "num_res_units": 4, "norm": "batch", "dropout": 0.15}
+    steps = [
+        step("Orientationd", axcodes="RAS"),
+        step("Spacingd", pixdim=[0.5] * 3, mode="bilinear"),
+        step("ScaleIntensityd", minv=0, maxv=1),
+        step("NormalizeIntensityd"),
+    ]
+    zoo = tmp_path / "zoo"
+    parser = write_bundle(
+        zoo, network, steps, {"roi_size": [96] * 3, "overlap": 0.5}, {"task": "Prostate zones"}
+    )
+    assert adopt(fresh, zoo) != 0
+    assert adopt(fresh, own, *INPUT) == adopt(fresh, zoo) == adopt(fresh, own, *INPUT) == 0
+    t2w = nib.load(real_data / "real_studies/ProstateX-0000/t2w.nii.gz").slicer[:, :, 5:13]
+    nib.save(t2w, tmp_path / "whole.nii")
+    nib.save(t2w.slicer[76:-76, 76:-76], tmp_path / "cropped.nii")
+    finder = Weights(fresh.folder / "bundles/backbone_a2").gaps.gland_finder
+    view, log_odds = finder.look(read_volume(Source(tmp_path / "whole.nii")))
+    expected = 1 - monais_logits(parser, tmp_path / "cropped.nii", view.grid).softmax(0)[0].numpy()
+    middle = np.s_[1:-1, 42:-42, 42:-42]
+    found = torch.tensor(log_odds[middle]).sigmoid().numpy()
+    print("zoo", np.abs(found - expected[middle]).max(), np.ptp(found))
+    assert np.abs(found - expected[middle]).max() < 0.002 < np.ptp(found) / 20
+
+
+def test_a_head_takes_a_finder_whose_answers_are_checked(fresh, own, phantoms, tmp_path):
+    assert adopt(fresh, own, *INPUT) == 0
+    fresh.run("p2b_evidence", "train", dataset_dir=phantoms, recipe="demo", epochs=1)
+    options = ["--role", "gland_finder", "--labels", 0, *INPUT]
+    assert adopt(fresh, own, *options, bundle="p2b_evidence") == 0
+    model, case = cspca.load(fresh.folder / "bundles/p2b_evidence"), load_dataset(phantoms)[1]
+    assert np.isfinite(model.predict_case(case).score)
+    with pytest.raises(InputError, match="no plausible gland"):  # Ours would find this one.
+        model.predict_case(replace(case, gland=None))
