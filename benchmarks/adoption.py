@@ -47,7 +47,7 @@ def write_inputs(studies: list[Path], channels: tuple[str, ...], folder: Path) -
 
 
 def largest_difference(study: Path, work: Path, lesion: list[int]) -> float:
-    ours = sitk.ReadImage(work / "ours/cases" / study.name / "probability.nii.gz")
+    ours = sitk.ReadImage(work / "ours" / study.name / "probability.nii.gz")
     gland = sitk.Resample(sitk.ReadImage(study / "gland.nii.gz"), ours, interpolator=sitk.sitkNearestNeighbor)
     theirs = np.load(work / "theirs" / f"{study.name}.npz")["probabilities"][lesion].sum(axis=0)
     return float(np.abs(sitk.GetArrayFromImage(ours) - theirs)[sitk.GetArrayFromImage(gland) > 0].max())

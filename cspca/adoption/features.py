@@ -26,7 +26,7 @@ _PHANTOMS = 4
 _SUSPECT_QUANTILE, _SUSPECT_WEIGHT = 0.995, 40
 """Lesions are a tiny part of a scan, and are what the heads must see alike in every fold."""
 _MOST_CELLS = 40_000
-_RIDGE = 1e-3
+_RIDGE = 1e-2
 
 
 @torch.no_grad()
@@ -75,30 +75,42 @@ def decoder_layers(
 
 @torch.no_grad()
 def fit_translations(backbone: AdoptedBackbone) -> None:
-    """By least squares, on what the folds make of the same few phantoms. No logit depends on it."""
+    """On what the folds make of the same few phantoms. No logit depends on it."""
     folds, names = range(len(backbone.folds)), [name for name, *_ in backbone.design.layers]
     if not backbone.translations:
         return
-    moments: dict[tuple[int, int], Any] = {}
+    moments: list[Any] = [0] * len(names)
     for window in _phantom_windows(backbone.design):
-        output, targets = backbone.decode(0, window, names)
-        log_odds = backbone.log_odds(output[0])
+        outputs, decoded = zip(*(backbone.decode(fold, window, names) for fold in folds), strict=True)
+        log_odds = backbone.log_odds(torch.cat(outputs).mean(0))
         is_suspect = log_odds > np.quantile(log_odds.numpy(), _SUSPECT_QUANTILE)
-        for fold in folds[1:]:
-            for level, pair in enumerate(zip(backbone.decode(fold, window, names)[1], targets, strict=True)):
-                suspect = F.adaptive_avg_pool3d(is_suspect[None].float(), pair[0].shape[2:])  # type: ignore[arg-type]
-                rows = (
-                    torch.cat([torch.ones_like(suspect), pair[0][0], pair[1][0]])
-                    * (1 + _SUSPECT_WEIGHT * suspect).sqrt()
-                )
-                rows = rows.flatten(1)[:, :: suspect.numel() // _MOST_CELLS | 1].double()
-                moments[fold, level] = moments.get((fold, level), 0) + rows @ rows.T
-    for (fold, level), moment in moments.items():
-        given = (len(moment) + 1) // 2
-        own = moment[:given, :given]
-        solution = torch.linalg.solve(own + torch.diag(_RIDGE * own.diag() + 1e-9), moment[:given, given:]).T
-        state = {"bias": solution[:, 0], "weight": solution[:, 1:, None, None, None]}
-        backbone.translations[f"{fold}_{level}"].load_state_dict(state)
+        for level, features in enumerate(zip(*decoded, strict=True)):
+            suspect = F.adaptive_avg_pool3d(is_suspect[None, None].float(), features[0].shape[2:])
+            some = np.s_[:, :: suspect.numel() // _MOST_CELLS | 1]
+            weight, *parts = (part[0].flatten(1)[some].double() for part in (suspect, *features))
+            rows = torch.cat([torch.ones_like(weight), *parts])
+            moments[level] += (rows * (1 + _SUSPECT_WEIGHT * weight)) @ rows.T
+    for level, moment in enumerate(moments):
+        for fold, (weight, bias) in enumerate(_shared_directions(moment / moment[0, 0], len(folds))):
+            state = {"weight": weight[..., None, None, None], "bias": bias}
+            backbone.translations[f"{fold}_{level}"].load_state_dict(state)
+
+
+def _shared_directions(moment: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
+    """Each fold's affine map onto the directions in which all agree most: canonical correlation analysis.
+
+    `moment` holds the mean products of a constant 1 and every fold's features.
+    """
+    mean = moment[0, 1:]
+    covariance, width = moment[1:, 1:] - mean.outer(mean), len(mean) // count
+    whiteners = []
+    for start in range(0, len(mean), width):
+        variances, axes = torch.linalg.eigh(covariance[start : start + width, start : start + width])
+        whiteners.append(axes / (variances + _RIDGE * variances.mean() + 1e-12).sqrt())
+    whitener = torch.block_diag(*whiteners)
+    shared = torch.linalg.eigh(whitener.T @ covariance @ whitener)[1][:, -width:]
+    maps = (count**0.5 * whitener @ shared).T.chunk(count, dim=1)
+    return [(weight, -weight @ own) for weight, own in zip(maps, mean.chunk(count), strict=True)]
 
 
 def _phantom_windows(design: Design) -> Iterator[Tensor]:

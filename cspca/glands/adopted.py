@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,13 +21,23 @@ _UNSEEN_LOG_ODDS = -10
 
 
 class AdoptedFinder:
-    """`state` is that of an `AdoptedBackbone` without layers for heads."""
+    """`state` is that of an `AdoptedBackbone` without layers for heads. Most studies never need it."""
 
     def __init__(self, state: Mapping[str, torch.Tensor]) -> None:
-        self.digest = weights_digest(state)
-        with torch.random.fork_rng(devices=[]):  # Finding a gland never changes a training.
-            self.network = AdoptedBackbone(Design.from_tensor(state[DESIGN]))
-        self.network.load_state_dict({**state, "provenance": self.network.provenance})
+        self.state = state
+
+    @cached_property
+    def digest(self) -> str:
+        return weights_digest(self.state)
+
+    @cached_property
+    def network(self) -> AdoptedBackbone:
+        design = Design.from_tensor(self.state[DESIGN])
+        with torch.device("meta"):  # Draws no random numbers, so finding a gland never changes a training.
+            network = AdoptedBackbone(design)
+        blank = torch.zeros_like(network.provenance, device="cpu")
+        network.load_state_dict({**self.state, "provenance": blank}, assign=True)
+        return network
 
     def __call__(self, t2w: Volume, **diffusion: Volume) -> Volume:
         view, log_odds = self.look(t2w, **diffusion)

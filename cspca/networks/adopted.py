@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -24,7 +24,7 @@ _LEAST_PROBABILITY = 1e-7
 class AdoptedBackbone(Backbone):
     """Takes a batch of packed frames, and answers on their fields.
 
-    Each fold has learned features of its own. `translations` express them in the first fold's, so that one
+    Each fold has learned features of its own. `translations` express them in shared terms, so that one
     head can learn from any fold and then read the mean of all.
     """
 
@@ -41,11 +41,13 @@ class AdoptedBackbone(Backbone):
         self.translations = nn.ModuleDict(
             {
                 f"{fold}_{level}": nn.Conv3d(width, width, 1)
-                for fold in range(1, len(networks))
+                for fold in range(len(networks))
                 for level, width in enumerate(widths)
+                if len(networks) > 1
             }
         )
         self.requires_grad_(False).eval()
+        self.register_load_state_dict_pre_hook(_refuse_other_design)
 
     def train(self, mode: bool = True) -> "AdoptedBackbone":
         return super().train(False)
@@ -81,8 +83,9 @@ class AdoptedBackbone(Backbone):
                 outputs = itertools.chain([output], self._of_mirrors(fold, window))
                 blended[:, *box] += sum(map(self._averaged, outputs)) * (share / 2 ** len(design.mirrors))
                 for level, (total, feature) in enumerate(zip(features, decoded, strict=True)):
-                    translation: Any = self.translations[f"{fold}_{level}"] if fold else None
-                    feature = pointwise(feature, translation) if fold else feature
+                    if self.translations:
+                        translation: Any = self.translations[f"{fold}_{level}"]
+                        feature = pointwise(feature, translation)
                     windows.add_feature(total, feature[0], box)
         answer = windows.answer(blended)
         log_odds = (
@@ -119,3 +122,15 @@ class AdoptedBackbone(Backbone):
             return logits[positive].amax(0)
         others = [output for output in range(len(logits)) if output not in positive]
         return logits[positive].logsumexp(0) - logits[others].logsumexp(0)
+
+
+def _refuse_other_design(
+    backbone: AdoptedBackbone, state: Mapping[str, Tensor], prefix: str, *_: Any
+) -> None:
+    """A server reloads tensors, and would go on running them by the earlier model's rules."""
+    stored = state.get(prefix + DESIGN)
+    if stored is not None and not torch.equal(stored.cpu(), backbone.design.to_tensor()):
+        raise InputError(
+            "these weights are of another adopted model than the one that was built; restart any server, "
+            "and name a dataset to train a new head"
+        )

@@ -20,6 +20,7 @@ from analysis.verdict import EVEN_ODDS
 from cspca.data.digests import text_digest
 from cspca.glands.finder import GlandFinder
 from cspca.networks.base import GLAND_FINDER, weights_digest
+from cspca.networks.design import AdoptedName
 from cspca.runner.config import RunningConfig
 from cspca.runner.described import NO_EFFECT_ON_RESULT, described_config, network_settings, trainer_settings
 from cspca.runner.overrides import refuse_idle_recipes
@@ -85,6 +86,8 @@ class Training:
         if self.cohort.preparation.intake and self.bundle == "p2a_refine" and self.settings.batch_size > 1:
             raise InputError("an adopted model reads whole scans, which differ in size; use --batch_size 1")
         self.destination.refuse_demo_over_real(self.demo)
+        if isinstance(self.architecture, AdoptedName) and self.backbone is None:
+            raise InputError(f"{self.destination} is an adopted model; to replace it, name a --recipe")
         self.destination.refuse_if_unwritable()
         self.lock = claim(self.output_dir)
         for other in set(self.output_dir.glob("checkpoint-*.pth")) - {self.checkpoint}:

@@ -14,8 +14,9 @@ from cspca.cli import main
 from cspca.weights import Weights
 from tests.bundles.site import QUICK, WITHOUT_EPOCHS, Site, refused, table
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "networks.md").read_text(encoding="utf-8")
-OWN, ADOPT = re.findall(r"```json\n(.*?)```", MANUAL, re.DOTALL)
+MANUAL = (Path(__file__).parents[2] / "docs/reference/networks.md").read_text(encoding="utf-8")
+(OWN,) = re.findall(r"```json\n(.*?)```", MANUAL, re.DOTALL)
+ADOPT = json.dumps({"backbone_def#weights": "my_weights.pt", "run": WITHOUT_EPOCHS})
 
 
 @pytest.fixture
