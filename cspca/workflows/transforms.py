@@ -35,8 +35,8 @@ class NormaliseSequencesd(Transform):
     """Make `image` by the rule of `item["preparation"]`, which is that of the weights."""
 
     def __call__(self, item: Item) -> Item:
-        study: PreparedStudy = item["study"]
-        if study.model_input:
+        study = item["study"]
+        if item["preparation"].intake:
             image = Frame.of(study.model_input, study.grid, item.get("folds_left_out", ())).packed()
         else:
             image = torch.from_numpy(normalised(study, item["preparation"].normalisation))
@@ -45,9 +45,9 @@ class NormaliseSequencesd(Transform):
 
 def sequences_in(image: Tensor, item: Item) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Each sequence of a study's `image`, sharing its memory, and where they are no padding."""
-    study: PreparedStudy = item["study"]
-    if (taken := study.model_input) is None:
-        return dict(zip(SEQUENCES, image.numpy(), strict=True)), study.inside
+    if not is_framed(image[None]):
+        return dict(zip(SEQUENCES, image.numpy(), strict=True)), item["study"].inside
+    taken = item["study"].model_input
     channels = zip(item["preparation"].intake.channels, Frame.unpack(image).voxels.numpy(), strict=True)
     return dict(channels), reach(taken.scanned, taken.grid)
 

@@ -6,7 +6,7 @@ import numpy as np
 from monai.transforms import Transform
 from torch import Tensor
 
-from cspca.networks.frame import mirrored
+from cspca.networks.frame import is_framed, mirrored
 from cspca.workflows.settings import whole_number
 from cspca.workflows.transforms import Item, sequences_in
 
@@ -43,7 +43,7 @@ class Viewd(Transform):
         signal = {name: sequence[inside] for name, sequence in sequences.items()}
         if {"t2w", "hbv"} <= signal.keys() and (hbv := signal["hbv"]).any():
             t2w, (mean, spread) = signal["t2w"], (hbv.mean(), hbv.std())
-            if is_adopted := item["study"].model_input is not None:  # Its sequences may have any scale.
+            if is_adopted := is_framed(image[None]):  # Its sequences may have any scale.
                 t2w = t2w * (spread / (t2w.std() or 1))
             hbv += rng.uniform(0, self.shine_through) * t2w
             hbv /= hbv.std() or 1

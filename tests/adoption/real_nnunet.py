@@ -37,8 +37,8 @@ def train(work):
     plans["configurations"]["tiny"] = {
         "inherits_from": "3d_fullres",
         "data_identifier": "tiny",
-        "spacing": [4.5, 2.9, 2.9],
-        "patch_size": [10, 24, 24],
+        "spacing": [4.5, 3.3, 3.3],
+        "patch_size": [16, 32, 32],
         "batch_size": 2,
         "architecture": architecture,
     }

@@ -34,5 +34,4 @@ def assert_matches(site, expected, files, gland, within=0.02, **settings):
     inside = sitk.GetArrayFromImage(on_grid(gland, sitk.ReadImage(files[0]))) > 0
     found = sitk.GetArrayFromImage(result.probability)[inside]
     assert np.ptp(expected[inside]) > 5 * within, "so flat a map would match anything"
-    print(f"largest difference {np.abs(found - expected[inside]).max():.5f}, range {np.ptp(found):.2f}")
     assert np.abs(found - expected[inside]).max() < within

@@ -188,7 +188,7 @@ def test_the_zoos_anatomy_bundle_becomes_the_gland_finder(fresh, own, real_data,
     )
     assert adopt(fresh, zoo) != 0
     assert adopt(fresh, own, *INPUT) == adopt(fresh, zoo) == adopt(fresh, own, *INPUT) == 0
-    t2w = nib.load(real_data / "real_studies/ProstateX-0000/t2w.nii.gz").slicer[:, :, 5:13]
+    t2w = nib.load(real_data / "real_studies/ProstateX-0000/t2w.nii.gz").slicer[:, :, 7:11]
     nib.save(t2w, tmp_path / "whole.nii")
     nib.save(t2w.slicer[76:-76, 76:-76], tmp_path / "cropped.nii")
     finder = Weights(fresh.folder / "bundles/backbone_a2").gaps.gland_finder
@@ -196,7 +196,6 @@ def test_the_zoos_anatomy_bundle_becomes_the_gland_finder(fresh, own, real_data,
     expected = 1 - monais_logits(parser, tmp_path / "cropped.nii", view.grid).softmax(0)[0].numpy()
     middle = np.s_[1:-1, 42:-42, 42:-42]
     found = torch.tensor(log_odds[middle]).sigmoid().numpy()
-    print("zoo", np.abs(found - expected[middle]).max(), np.ptp(found))
     assert np.abs(found - expected[middle]).max() < 0.002 < np.ptp(found) / 20
 
 

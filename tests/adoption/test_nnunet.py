@@ -2,13 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import zipfile
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import SimpleITK as sitk
 import torch
@@ -141,7 +141,7 @@ def test_metrics_say_when_the_training_patients_are_unknown(fresh, source, phant
 
 def test_both_heads_learn_on_it_and_work_at_another_site(site, fresh, left_out, phantoms, tmp_path):
     quick = {"dataset_dir": left_out, "recipe": "demo", "epochs": 1}
-    site.run("p2a_refine", "train_case_level", **quick)
+    site.run("p2a_refine", "train_case_level", **quick, **{"recipes#demo#views": 3})
     site.run("p2b_evidence", "train", **quick)
     assert site.state("p2a_refine")["head.output.weight"].any()
     assert (
@@ -198,7 +198,7 @@ def edit_json(path, change):
 def test_plans_that_cannot_be_followed_are_refused_by_name(fresh, source, capsys, change, message):
     edit_json(source / "plans.json", lambda plans: change(plans["configurations"]["tiny"]))
     assert adopt(fresh, source) != 0
-    assert pd.Series([capsys.readouterr().err]).str.contains(message).all()
+    assert re.search(message, capsys.readouterr().err)
     assert not fresh.model("backbone_a2").exists()
 
 
