@@ -40,6 +40,7 @@ _MOST_FOLDS = 20
 
 
 def read_source(path: Path, choices: Choices) -> SourceModel:
+    """Recognise the source, and read all but its weights."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     for read in (read_picai, read_monai, read_nnunet):
@@ -100,7 +101,7 @@ def _adopt_backbone(source: SourceModel, weights: Weights, choices: Choices) -> 
             f"{weights.bundle_root} is {name}, a head. Adopt into {_BACKBONE_BUNDLE}, and then train it"
         )
     record, scans = known_patients(source, choices.dataset)
-    cases = set().union(*source.trained_on)
+    cases = set(source.images).union(*source.trained_on)
     demo = bool(choices.demo or (cases and all(case.startswith("phantom-") for case in cases)))
     weights.refuse_demo_over_real(demo)
     state, folds = _built(source, choices).state_dict(), source.design.folds

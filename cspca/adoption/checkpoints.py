@@ -23,6 +23,7 @@ _NUMPY_TYPES: list[Any] = [
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Tensors, plain values and NumPy's numbers. Anything else is refused."""
     with path.open("rb") as file:
         if file.read(24) == b"version https://git-lfs.":
             raise InputError(f"{path}: is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`")
@@ -40,6 +41,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def load_network(design: Design, path: Path, entry: str | None) -> nn.Module:
+    """One fold, from the state dict under `entry` or under a usual name."""
     checkpoint = read_checkpoint(path)
     if entry is not None and entry not in checkpoint:
         raise InputError(f"{path}: there is no entry {entry!r} in it")

@@ -61,7 +61,11 @@ def decoder_layers(
 ) -> list[tuple[str, int, list[float]]]:
     """Those named, or else the last layer at each of the three finest resolutions."""
     if names is None:
-        last = {shape[1:].numel(): name for name, shape in shapes.items() if shape[0] != design.outputs}
+        last = {
+            shape[1:].numel(): name
+            for name, shape in shapes.items()
+            if shape[0] != design.outputs and not np.mod(design.intake.window, shape[1:]).any()
+        }
         names = [last[size] for size in sorted(last, reverse=True)[:3]]
     if len(set(names)) != 3 or not set(names) <= shapes.keys():
         raise InputError(

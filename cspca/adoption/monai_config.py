@@ -36,6 +36,12 @@ _ANATOMY_NETWORK = {
 }
 _ANATOMY_TRIM = (0.2, 108)
 """Its training scans had lost a fifth from each side, which left about this many millimetres."""
+_FOLLOWED_ONLY_AS: dict[str, dict[str, Any]] = {
+    "Spacing": {"diagonal": False, "align_corners": False, "scale_extent": False, "padding_mode": "border"},
+    "LoadImage": {"reverse_indexing": False},
+    "SlidingWindowInferer": {"sigma_scale": 0.125, "padding_mode": "constant", "cval": 0},
+}
+_ORDERS = {"nearest": 0, "bilinear": 1, "trilinear": 1}
 _NEEDED = {
     "normalisation": f"--normalisation, from {NORMALISATIONS}",
     "spacing_mm": "--spacing_mm A B C, in the order of the network's axes",
@@ -44,8 +50,9 @@ _NEEDED = {
 
 
 def read_monai(source: Path, choices: Choices) -> SourceModel | None:
+    """`None` for a source of another kind."""
     places = [source, *(source / f"configs/inference{suffix}" for suffix in _SUFFIXES)]
-    if not (file := next((each for each in places if each.suffix in _SUFFIXES and each.is_file()), None)):
+    if not (file := next((path for path in places if path.suffix in _SUFFIXES and path.is_file()), None)):
         return None
     choices.refuse(["folds"], file)
     config, root = _Config(file), file.parent.parent if file.parent.name == "configs" else file.parent
@@ -57,14 +64,15 @@ def read_monai(source: Path, choices: Choices) -> SourceModel | None:
     metadata = read_json(path) if (path := file.with_name("metadata.json")).is_file() else {}
     inputs = _names(metadata, "inputs", arguments.get("in_channels", 1))
     outputs = _names(metadata, "outputs", arguments.get("out_channels", 2))
-    is_anatomy = _ANATOMY_NETWORK.items() <= arguments.items() and "prostate" in str(metadata).lower()
+    is_anatomy = (
+        _ANATOMY_NETWORK.items() <= arguments.items()
+        and "prostate" in f"{root.resolve().name} {metadata}".lower()
+    )
     if is_anatomy:
         inputs, outputs = ["t2w"], ["background", "central gland", "peripheral zone"]
     if own:
-        inputs, choices = (
-            list(own.get("channels", SEQUENCES)),
-            replace(choices, role=choices.role or BACKBONE),
-        )
+        inputs = list(own.get("channels", SEQUENCES))
+        choices = replace(choices, role=choices.role or BACKBONE)
     activation = choices.activation or (
         "sigmoid" if len(outputs) == 1 or _ends_in_sigmoid(config) else "softmax"
     )
@@ -77,10 +85,10 @@ def read_monai(source: Path, choices: Choices) -> SourceModel | None:
         raise InputError(f"{file}: a network with one output needs --activation sigmoid")
     role, positive = choose_outputs(names, choices, file)
     channels = choose_channels(inputs, choices.channels, file)
-    inferer = config.get("inferer") or {}
+    _check_settings(inferer := config.get("inferer") or {}, file)
     intake = _intake(config, inferer, channels, choices, slices_first=bool(own))
     files = list(choices.weights or [root / own.get("weights", "models/model.pt")])
-    if absent := [each for each in files if not each.is_file()]:
+    if absent := [path for path in files if not path.is_file()]:
         raise InputError(f"{absent[0]}: there are no weights here; name their file with --weights")
     folds: list[int | None] = [*range(len(files))] if choices.splits or len(files) > 1 else [None]
     design = Design(
@@ -143,11 +151,25 @@ def _network(definition: dict[str, Any], file: Path) -> tuple[str, dict[str, Any
             "Any other can be wrapped in cspca.networks.OwnNetwork, or come in by `cspca import-maps`"
         )
     arguments = {key: value for key, value in definition.items() if not key.startswith("_")}
-    if computed := [key for key, value in arguments.items() if "'$" in repr(value) or '"$' in repr(value)]:
-        raise InputError(f"{file}: the network's {computed[0]} is an expression; write out its value")
+    _check_settings(definition, file)
     if arguments.get("spatial_dims", 3) != 3:
         raise InputError(f"{file}: is a 2D model. Bring its probability maps in with `cspca import-maps`")
     return name, arguments
+
+
+def _check_settings(node: dict[str, Any], file: Path) -> None:
+    """Refuse those that would be misread, or passed over."""
+    name = _class_of(node)
+    for key, value in node.items():
+        if (
+            "device" not in key
+            and key not in ("keys", "dtype", "_desc_")
+            and re.search(r"""['"]\$""", repr(value))
+        ):
+            raise InputError(f"{file}: {name}'s {key} is an expression; write out its value")
+    for key, usual in _FOLLOWED_ONLY_AS.get(name, {}).items():
+        if np.ravel(node.get(key, usual))[0] != usual:
+            raise InputError(f"{file}: {name}'s {key} is {node[key]!r}, and only {usual!r} can be followed")
 
 
 def _names(metadata: dict[str, Any], side: str, count: int) -> list[str]:
@@ -159,7 +181,7 @@ def _names(metadata: dict[str, Any], side: str, count: int) -> list[str]:
 def _transforms(config: _Config, name: str) -> list[Any]:
     node = config.get(name) or []
     listed = node.get("transforms", [node]) if isinstance(node, dict) else node
-    return [each for each in (listed if isinstance(listed, list) else [listed]) if not _is_disabled(each)]
+    return [step for step in (listed if isinstance(listed, list) else [listed]) if not _is_disabled(step)]
 
 
 def _is_disabled(node: Any) -> bool:
@@ -183,15 +205,15 @@ def _intake(
     for node in _transforms(config, "preprocessing"):
         name, stage = _class_of(node), "after_resampling" if "spacing_mm" in stated else "before_resampling"
         keys = str(node.get("keys", "image")) if isinstance(node, dict) else ""
-        if name in _LEAVE_VOXELS_ALONE or keys in ("label", "['label']"):
+        if keys in ("label", "['label']"):
+            continue
+        _check_settings(node if keys else {}, config.file)
+        if name in _LEAVE_VOXELS_ALONE:
             continue
         if name == "Orientation":
             stated["orientation"] = node["axcodes"]
-        elif name == "Spacing" and (mode := np.ravel(node.get("mode", "bilinear"))[0]) in (
-            "bilinear",
-            "nearest",
-        ):
-            stated |= {"spacing_mm": node["pixdim"], "order": int(mode == "bilinear")}
+        elif name == "Spacing" and (mode := np.ravel(node.get("mode", "bilinear"))[0]) in _ORDERS:
+            stated |= {"spacing_mm": node["pixdim"], "order": _ORDERS[mode]}
         elif (scaling := transform_steps(name, node, len(channels)) if keys else None) is not None:
             steps[stage] += scaling
             stated["normalisation"] = True

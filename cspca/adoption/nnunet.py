@@ -37,6 +37,7 @@ _STANDARD = {
 
 
 def read_nnunet(source: Path, choices: Choices) -> SourceModel | None:
+    """`None` for a source of another kind."""
     if (folder := _results_folder(source)) is None:
         return None
     choices.refuse(OWN_NETWORKS_ONLY, folder)
@@ -112,7 +113,7 @@ def _configuration(plans: dict[str, Any], name: str, folder: Path) -> dict[str, 
     while (parent := plans["configurations"][lineage[-1]].get("inherits_from")) and parent not in lineage:
         lineage.append(parent)
     configuration = {
-        key: value for each in lineage[::-1] for key, value in plans["configurations"][each].items()
+        key: value for part in lineage[::-1] for key, value in plans["configurations"][part].items()
     }
     if len(configuration["patch_size"]) != 3:
         raise InputError(f"{folder}: is a 2D model, and only 3D ones can be adopted. {_ELSEWHERE}")
@@ -230,11 +231,13 @@ def _steps(scheme: str, in_body: bool, signal: dict[str, float], folder: Path) -
 
 
 def _dataset_folders(folder: Path, kind: str, name: str) -> list[Path]:
-    """Where the environment says, and beside the results."""
+    """Where the environment says, and beside the results. A namesake of another dataset does not count."""
     beside = [
         root / f"{prefix}{kind}" for root in folder.resolve().parents[2:3] for prefix in ("nnUNet_", "")
     ]
-    return [Path(root, name) for root in (os.environ.get(f"nnUNet_{kind}"), *beside) if root]
+    files = [Path(root, name, "dataset.json") for root in (os.environ.get(f"nnUNet_{kind}"), *beside) if root]
+    own = read_json(folder / "dataset.json")
+    return [file.parent for file in files if file.is_file() and read_json(file) == own]
 
 
 def _training_images(folder: Path, name: str, channels: tuple[str, ...], choices: Choices) -> dict[str, Path]:

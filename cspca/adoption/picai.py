@@ -21,6 +21,7 @@ _FILES = "unet_F[0-9].pt"
 
 
 def read_picai(source: Path, choices: Choices) -> SourceModel | None:
+    """`None` for a source of another kind."""
     found = [source] if source.match(_FILES) else [*source.glob(_FILES), *source.glob(f"weights/{_FILES}")]
     if not found:
         return None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +38,9 @@ class Choices:
     decoder_layers: Sequence[str] | None = None
 
     def refuse(self, names: Sequence[str], source: Path) -> None:
-        for name in (each.name for each in fields(self)):
-            if name in names and getattr(self, name) is not None:
+        """Stop at any of these options that was given."""
+        for name in names:
+            if getattr(self, name) is not None:
                 raise InputError(f"--{name} would have no effect, as {source} settles that itself")
 
 

@@ -93,7 +93,7 @@ class AdoptedBackbone(Backbone):
         )
         return [
             torch.stack([torch.zeros_like(log_odds), log_odds]),
-            *(each / len(folds) for each in features),
+            *(total / len(folds) for total in features),
         ]
 
     def decode(self, fold: int, window: Tensor, layers: Sequence[str]) -> tuple[Tensor, list[Tensor]]:

@@ -1,6 +1,7 @@
 """Building nnU-Net's and MONAI's networks from data. Classes come from a list, not from an import."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -44,6 +45,8 @@ def _monai(name: str, arguments: Mapping[str, Any]) -> nn.Module:
     if name not in MONAI_NETWORKS:
         known = ", ".join((*NNUNET_NETWORKS, *MONAI_NETWORKS))
         raise InputError(f"the network {name!r} is none of those that can be adopted ({known})")
+    if name.endswith("UNETR") and not find_spec("einops"):
+        raise InputError(f"MONAI's {name} needs another package: pip install einops")
     return getattr(nets, name)(**arguments)
 
 

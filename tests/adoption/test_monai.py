@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from monai.bundle import ConfigParser
+from scipy.spatial.transform import Rotation
 
 import cspca
 from analysis.errors import InputError
@@ -15,6 +16,7 @@ from analysis.grid import Grid
 from cspca.data.dataset import load_dataset
 from cspca.data.images import read_volume
 from cspca.data.sources import Source
+from cspca.data.volume import Volume
 from cspca.networks.frame import Frame
 from cspca.networks.windows import Windows
 from cspca.weights import Weights
@@ -162,6 +164,8 @@ def test_features_lie_where_the_logits_do_and_mirror_with_them(fresh, own, phant
         (NETWORK | {"_target_": "scripts.DynUNet"}, [], "its network is scripts.DynUNet"),
         (NETWORK | {"filters": "$[4, 6, 8]"}, [], "filters is an expression"),
         (NETWORK, [step("HistogramNormalized")], "step HistogramNormalize"),
+        (NETWORK, [step("NormalizeIntensityd", nonzero="$False")], "nonzero is an expression"),
+        (NETWORK, [step("Spacingd", pixdim=1, diagonal=True)], "diagonal is True"),
     ],
 )
 def test_what_cannot_be_followed_is_refused(fresh, tmp_path, capsys, network, steps, message):
@@ -208,3 +212,24 @@ def test_a_head_takes_a_finder_whose_answers_are_checked(fresh, own, phantoms, t
     assert np.isfinite(model.predict_case(case).score)
     with pytest.raises(InputError, match="no plausible gland"):  # Ours would find this one.
         model.predict_case(replace(case, gland=None))
+
+
+def test_a_finder_puts_the_gland_where_its_network_does(fresh, own, tmp_path):
+    """The network is a threshold, and the scan an oblique, off-centre, bright ellipsoid of 39.3 mL."""
+    network = {"_target_": "UNet", "spatial_dims": 3, "in_channels": 1, "out_channels": 1, "norm": None}
+    network |= {"channels": [2, 2], "strides": [1], "kernel_size": 1, "up_kernel_size": 1}
+    steps = [step("Orientationd", axcodes="RAS"), step("Spacingd", pixdim=2), step("ScaleIntensityd")]
+    write_bundle(tmp_path / "finder", network, steps, {"roi_size": 24})
+    state = torch.load(file := tmp_path / "finder/models/model.pt")
+    state = {name: torch.full_like(tensor, name.endswith("weight")) for name, tensor in state.items()}
+    torch.save(state | {"model.2.conv.bias": torch.tensor([-3.0])}, file)
+    assert adopt(fresh, own, *INPUT) == 0
+    assert adopt(fresh, tmp_path / "finder", "--role", "gland_finder", "--channels", "t2w") == 0
+    axes = Rotation.from_euler("xz", (15, 8), degrees=True).as_matrix() * (1, -1, 1)
+    grid = Grid((120, 110, 26), (1.0, 1.0, 3.0), (-50.0, 60.0, -20.0), tuple(axes.flat))
+    centre = grid.to_lps((11, 48, 70))
+    offsets = grid.to_lps(np.moveaxis(np.indices(grid.shape), 0, -1)) - centre
+    t2w = Volume(100.0 * (np.linalg.norm(offsets / (25, 18.75, 20), axis=-1) < 1), grid, "the scan")
+    gland = Weights(fresh.folder / "bundles/backbone_a2").gaps.gland_finder(t2w)
+    assert np.count_nonzero(gland.array) * gland.grid.voxel_mm3 == pytest.approx(39_270, rel=0.04)
+    assert gland.grid.to_lps(np.argwhere(gland.array).mean(axis=0)) == pytest.approx(centre, abs=0.5)
