@@ -38,21 +38,28 @@ def class_patients(cases: pd.DataFrame) -> tuple[int, int]:
 def reader_point(cases: pd.DataFrame, read_positive: np.ndarray, scores: np.ndarray) -> ReaderPoint:
     """Each resample matches the model afresh, to the radiologist's sensitivity in that resample."""
     labels, (cancer, none) = cases["label"].to_numpy(), class_patients(cases)
+    # Near full sensitivity the match rests on the last few cancers, and resamples cannot show the luck of
+    # having no worse one. So they also draw one that only the radiologist finds, and one only the model does.
+    flags, truth = np.append(read_positive, [True, False]), np.append(labels, [1, 1])
+    extended = np.hstack([scores, np.tile([-np.inf, np.inf], (len(scores), 1))])
     parts = [
-        weighted_mean(read_positive, labels == 1),
-        weighted_mean(~read_positive, labels == 0),
-        matched_specificity(scores, labels, read_positive),
+        weighted_mean(flags, np.append(labels == 1, [False, False])),
+        weighted_mean(~flags, truth == 0),
+        matched_specificity(extended, truth, flags),
     ]
-    _, drawn = resample(lambda weights: np.array([part(weights) for part in parts]), cases["patient_id"])
+    patients = np.append(pd.factorize(cases["patient_id"], sort=True)[0], [-1, -2])
+    _, drawn = resample(lambda weights: np.array([part(weights) for part in parts]), patients)
     found, cleared = read_positive[labels == 1].mean(), 1 - read_positive[labels == 0].mean()
     target = max(found, 1 / np.count_nonzero(labels))
     model = pd.DataFrame([matched_point(operating_curve(row, labels), target) for row in scores]).mean()
+    usual = Interval.of_share(model["specificity"], drawn[2], none)
+    skewed = Estimate.of(model["specificity"], drawn[2])
     return ReaderPoint(
         Interval.of_share(found, drawn[0], cancer),
         Interval.of_share(cleared, drawn[1], none),
         float(model["cut"]),
         float(model["sensitivity"]),
-        Interval.of_share(model["specificity"], drawn[2], none),
+        Interval(usual.value, min(usual.low, skewed.low), max(usual.high, skewed.high)),
         Estimate.of(model["specificity"] - cleared, drawn[2] - drawn[1]),
     )
 
