@@ -72,7 +72,7 @@ class Estimate(Interval):
 
         Two models often decide only a few cancers differently, or none, and percentiles then claim too much.
         """
-        total = patients + 2
+        value, total = float(value), patients + 2
         centre = value * patients / total
         error = math.sqrt(np.nanvar(replicates) * patients**2 + 2 + 2 * value * centre) / total
         low, high = max(centre - _Z * error, -1.0), min(centre + _Z * error, 1.0)

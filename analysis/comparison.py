@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from analysis.bootstrap import FEWEST_PATIENTS, RESAMPLES, Estimate, Statistic, bootstrap
+from analysis.bootstrap import FEWEST_PATIENTS, RESAMPLES, Estimate, Statistic, resample
 from analysis.decision import positives_needed
 from analysis.errors import InputError
 from analysis.metrics import matched_point, operating_curve
@@ -170,11 +170,13 @@ def _estimates(runs: Sequence[PairedRun], target: float, resamples: int) -> Sequ
         (np.searchsorted(patients, seeds[0].patients), len(seeds) / len(runs), _changes(seeds, target))
         for seeds in alike.values()
     ]
-    return bootstrap(
+    values, drawn = resample(
         lambda weights: np.sum([share * changes(weights[rows]) for rows, share, changes in folds], axis=0),
         patients,
         resamples=resamples,
     )
+    counts = [len({name for run in runs for name in run.patients[run.labels == label]}) for label in (1, 0)]
+    return [*map(Estimate.of_paired_shares, values, drawn, counts), Estimate.of(values[2], drawn[2])]
 
 
 def _changes(seeds: list[PairedRun], target: float) -> Statistic:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from analysis.bootstrap import Estimate
 from analysis.comparison import compare_models, compare_runs, pair_run
 from analysis.files import write_table
 from analysis.report.study import refinement
@@ -57,14 +58,25 @@ def test_unequal_folds_agree_with_a_plain_bootstrap():
         return np.mean(found, axis=0)
 
     rng, effect = np.random.default_rng(1), compare_runs(runs, 0.8)
-    lows, highs = np.percentile(
-        [changes(rng.choice(patients, len(patients))) for _ in range(1000)], [2.5, 97.5], axis=0
-    )
-    for change, value, low, high in zip(
-        (effect.stored_specificity, effect.matched_specificity), changes(patients), lows, highs, strict=True
-    ):
-        assert change.estimate.value == pytest.approx(value) == change.by_run.mean()
-        assert (change.estimate.low, change.estimate.high) == pytest.approx((low, high), abs=0.03)
+    drawn = np.array([changes(rng.choice(patients, len(patients))) for _ in range(1000)])
+    stored, matched, values = effect.stored_specificity, effect.matched_specificity, changes(patients)
+    assert [stored.estimate.value, matched.estimate.value] == pytest.approx(values)
+    assert [stored.by_run.mean(), matched.by_run.mean()] == pytest.approx(values)
+    expected = Estimate.of_paired_shares(values[0], drawn[:, 0], patients=15 + 8)
+    assert vars(stored.estimate) == pytest.approx(vars(expected), abs=0.02)
+    ends = np.percentile(drawn[:, 1], [2.5, 97.5])
+    assert [matched.estimate.low, matched.estimate.high] == pytest.approx(ends, abs=0.03)
+
+
+@pytest.mark.parametrize(("gained", "lost"), [(0, 0), (0, 1), (2, 7)])
+def test_a_change_at_the_stored_threshold_has_bonett_and_prices_interval(gained, lost):
+    flags = np.repeat([[0, 1], [1, 0], [1, 1], [0, 0]], [gained, lost, 40 - gained - lost, 10], axis=0)
+    cases = pd.DataFrame(flags, columns=["bare_flagged", "flagged"]).assign(bare_score=0.0, score=0.0)
+    cases = cases.assign(patient_id=cases.index, label=(cases.index < 40) * 1)
+    change = compare_runs([pair_run(cases, 0.8)], 0.8).stored_sensitivity.estimate
+    up, down = (gained + 1) / 42, (lost + 1) / 42
+    reach = 1.96 * np.sqrt((up + down - (up - down) ** 2) / 42)
+    assert [change.low, change.high] == pytest.approx([up - down - reach, up - down + reach], abs=0.004)
 
 
 def stored_row(folder, seeds):
