@@ -32,6 +32,12 @@ def _regions(run: Path, threshold: float | None = None) -> str:
     )
 
 
+def _viewer(run: Path) -> str:
+    from analysis.viewer import write_viewer
+
+    return str(write_viewer(run))
+
+
 def _report(runs: list[Path], out: Path, **options: Any) -> str:
     from analysis.experiment_record import FILE_NAME
     from analysis.report import Options, write_report
@@ -63,8 +69,9 @@ def _parser() -> argparse.ArgumentParser:
 
     metrics = command("metrics", _metrics, "write RUN/metrics.json and print the headline metrics")
     regions = command("regions", _regions, "write RUN/regions.csv: every region with its contrast ratios")
+    viewer = command("viewer", _viewer, "write RUN/index.html, which shows each case with its findings")
     report = command("report", _report, "write one HTML page, with its tables as CSV and its figures as SVG")
-    for subparser in (metrics, regions):
+    for subparser in (metrics, regions, viewer):
         subparser.add_argument("run", type=Path, metavar="RUN")
     report.add_argument(
         "runs", type=Path, nargs="+", metavar="RUN", help="run folders, or one study's folder"

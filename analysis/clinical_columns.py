@@ -3,24 +3,30 @@
 import math
 import re
 import unicodedata
+from functools import partial
 
 import pandas as pd
 
+NAMES = {"age": "age", "psa": "PSA", "psad": "PSA density", "pirads": "PI-RADS"}
 _HEADINGS = {
     "age": r"(patient)?age(years)?",
-    "psa": r"(total)?psa(level|value|ngml)?",
+    "psa": r"(total)?psa(total|level|value)?(ngml)?",
     "psad": r"psad(ensity)?(ngml(2|ml|cc))?",
     "pirads": r"(lesion|max|highest)?pirads(v?21?)?(score|category)?",
 }
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
-_UNIT = re.compile(r"\s*([nuµμ]g/m?l\S*|y(ears?)?)\s*$", re.IGNORECASE)
-_NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-"}
+_THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2},\d{3}")
+_UNITS = r"(ng/ml|[uµμ]g/l)\S*|y(ears?|rs?)?"
+_UNIT = re.compile(rf"({_UNITS})$", re.IGNORECASE)
+# Other words in brackets stay, so that "PSA (free)" is not taken for the PSA.
+_UNIT_OR_SCALE = re.compile(rf"[(\[](in_?\s?)?({_UNITS}|v?[\d.-]+)[)\]]")
+_NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "none", "null", "unknown", "-", "?"}
 _PIRADS_WORD = re.compile(r"pi[\W_]?rads(\s*v2([.,][01])?\b)?\W*", re.IGNORECASE)
 
 
 def meaning(heading: str) -> str | None:
     """Which of "age", "psa", "psad" and "pirads" a column is, whatever its case, punctuation and unit."""
-    letters = re.sub(r"\(.*\)|\[.*\]|[\W_]", "", heading.lower())
+    letters = re.sub(r"[\W_]", "", _UNIT_OR_SCALE.sub("", heading.lower()))
     return next((name for name, pattern in _HEADINGS.items() if re.fullmatch(pattern, letters)), None)
 
 
@@ -42,14 +48,20 @@ def highest_pirads(cell: str) -> float:
     return float(max(scores)) if scores and set(scores) <= set("12345") else math.nan
 
 
+def cell_value(cell: str, name: str | None) -> float:
+    """A cell of a column with that `meaning`; NaN if blank, unreadable, or an impossible clinical value."""
+    text = unicodedata.normalize("NFKC", cell).strip()
+    if name is None:
+        return number(text)
+    if name == "pirads":
+        return highest_pirads(text)
+    value = number(text := _UNIT.sub("", text).strip())
+    return math.nan if value < 0 or (name == "psa" and _THOUSANDS_OR_DECIMALS.fullmatch(text)) else value
+
+
 def numbers(cells: pd.Series) -> pd.Series:
-    """A column's values; NaN where blank or unreadable, or where a clinical value is negative."""
-    name = meaning(str(cells.name))
-    text = cells.fillna("").map(
-        lambda cell: unicodedata.normalize("NFKC", _UNIT.sub("", cell) if name else cell)
-    )
-    values = text.map(highest_pirads if name == "pirads" else number).astype(float)
-    return values.where(values >= 0) if name else values
+    """The `cell_value` of each of a column's cells."""
+    return cells.fillna("").map(partial(cell_value, name=meaning(str(cells.name)))).astype(float)
 
 
 def clinical_cells(cases: pd.DataFrame) -> dict[str, pd.Series]:

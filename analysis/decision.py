@@ -16,6 +16,12 @@ OUTLINE_THRESHOLD = 0.5
 """The probability at which regions are outlined, for Dice and for false positives."""
 
 
+def probability_in_words(probability: float) -> str:
+    """To four digits, and more where a probability would round to 1."""
+    nines = int(-math.log10(1 - probability)) if probability < 1 else 0
+    return f"{probability:.{max(4, nines + 2)}g}"
+
+
 def min_voxels(voxel_mm3: float, min_volume_mm3: float = MIN_VOLUME_MM3) -> int:
     """The fewest voxels that fill the volume."""
     return max(1, math.ceil(round(min_volume_mm3 / voxel_mm3, 3)))

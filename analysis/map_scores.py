@@ -5,6 +5,7 @@ This is the slow part of measuring a run, so it is kept in the run's folder for 
 
 import hashlib
 import json
+import os
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -18,10 +19,9 @@ from analysis.masks import bounding_box, mask_dice
 from analysis.prepared import PreparedStudy
 from analysis.regions import lesions
 from analysis.run import Run
-from analysis.run_folder import next_earlier_folder
+from analysis.run_folder import MAP_SCORES, next_earlier_folder
 from analysis.run_header import IMPORTED
 
-FILE_NAME = "map_scores.json"
 _FORMAT_VERSION = 2
 
 
@@ -65,26 +65,35 @@ class MapScores:
     @classmethod
     def measure(cls, run: Run) -> Self:
         """From the maps, which are then no longer needed: the result is kept in the run's folder."""
-        scores = cls()
+        scores, sources = cls(), {"key": content_key(run.folder), "checksums": _checksums(run.folder)}
         for case_id in run.scored.index:
             scores.add(run, case_id, run.study(case_id))
-        write_text(run.folder / FILE_NAME, json.dumps(asdict(scores) | {"key": content_key(run.folder)}))
+        write_text(run.folder / MAP_SCORES, json.dumps(asdict(scores) | sources))
         return scores
 
     @classmethod
     def kept(cls, run: Run) -> Self | None:
         """What `measure` left, unless the run or one of its maps has changed since."""
-        stored = read_kept(path := run.folder / FILE_NAME)
+        stored = read_kept(run.folder / MAP_SCORES)
         if stored.pop("key", None) != content_key(run.folder):
             return None
-        written = path.stat().st_mtime_ns
-        if any(image.stat().st_mtime_ns > written for image in run.folder.glob("*/*probability.nii.gz")):
+        if not _checksums(run.folder).items() <= stored.pop("checksums", {}).items():
             return None
         models = {
             model: {case_id: MapScore(**score) for case_id, score in cases.items()}
             for model, cases in stored.pop("models").items()
         }
         return cls(models, **stored)
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    """Of each map that is still there. A gzip file ends with its content's CRC and length."""
+    found = {}
+    for path in sorted(folder.glob("*/*probability.nii.gz")):
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 8))
+            found[path.relative_to(folder).as_posix()] = file.read().hex()
+    return found
 
 
 def content_key(folder: Path) -> str:

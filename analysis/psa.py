@@ -1,21 +1,19 @@
-"""PSA as people write it in a manifest, and its density in the gland."""
+"""A case's PSA, and its density in the gland."""
 
 import logging
-import re
+import math
+from collections.abc import Mapping
 
-_PSA = re.compile(r"(\d{1,5}(?:[.,]\d+)?|[.,]\d+)\s*(?:ng/ml|[uµμ]g/l)?", re.IGNORECASE)
-_THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2},\d{3}")
-_UNKNOWN = {"", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null", "unknown"}
+from analysis.clinical_columns import cell_value, is_blank, meaning
 
 logger = logging.getLogger(__name__)
 
 
-def psa_fields(case_id: str, cell: str, gland_ml: float) -> dict[str, float | None]:
-    """`psa` in ng/mL and `psa_density` in ng/mL per mL of gland. Both are `None` if the PSA is not known."""
-    written = _PSA.fullmatch(cell.strip())
-    if written and not _THOUSANDS_OR_DECIMALS.fullmatch(written[1]):
-        psa = float(written[1].replace(",", "."))
+def psa_fields(case_id: str, strata: Mapping[str, str], gland_ml: float) -> dict[str, float | None]:
+    """`psa` in ng/mL and `psa_density` in ng/mL per mL of gland. Both are `None` if `strata` has no PSA."""
+    cell = next((cell for heading, cell in strata.items() if meaning(heading) == "psa" and cell), "")
+    if not math.isnan(psa := cell_value(cell, "psa")):
         return {"psa": psa, "psa_density": round(psa / gland_ml, 3) if gland_ml else None}
-    if cell.strip().lower() not in _UNKNOWN:
+    if not is_blank(cell):
         logger.warning("%s has no PSA density: its psa is %r; write ng/mL as in 7.5", case_id, cell[:40])
     return {"psa": None, "psa_density": None}

@@ -1,12 +1,13 @@
 """Reading a run folder. Volumes are loaded one at a time, when asked for."""
 
+import json
 import os
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import nibabel as nib
 import numpy as np
@@ -130,13 +131,18 @@ class Run:
         with self._reading(case_id, f"{PREFIXES[model]}probability.nii.gz") as path:
             return read_voxels(path, nib.Nifti1Image.from_filename(path))
 
+    def described(self, case_id: str) -> dict[str, Any]:
+        """A case's `findings.json`."""
+        with self._reading(case_id, "findings.json") as path:
+            return json.loads(path.read_bytes())
+
     @contextmanager
     def _reading(self, case_id: str, name: str) -> Iterator[Path]:
         path = case_folder(self.folder, case_id) / name
         try:
             yield path
         except (*GZIP_ERRORS, ValueError, ImageFileError, zipfile.BadZipFile) as error:
-            raise InputError(f"{path}: cannot read this map ({error})") from error
+            raise InputError(f"{path}: cannot read this file ({error})") from error
 
 
 def scorable(cases: pd.DataFrame) -> pd.Series:

@@ -7,7 +7,8 @@ from pathlib import Path
 EARLIER = "_earlier"
 PREFIXES = {"model": "", "bare": "bare_"}
 """What each model's columns and files start with. Only a refined run has a bare backbone."""
-RUN_FILES = ("cases.csv", "metrics.json", "regions.csv", "evidence.csv", "tune.csv", "run.json")
+MAP_SCORES = "map_scores.json"
+RUN_FILES = ("cases.csv", "metrics.json", "regions.csv", "evidence.csv", "tune.csv", MAP_SCORES, "run.json")
 VIEWER_PAGE, VIEWER_DATA, FINDINGS_TABLE = "index.html", "viewer_data.js", "findings.csv"
 FIRST_BYTES = {
     VIEWER_PAGE: "<!doctype html><!-- cspca viewer -->",
@@ -53,6 +54,11 @@ def is_foreign(path: Path) -> bool:
     expected = FIRST_BYTES[path.name].encode()
     with path.open("rb") as file:
         return file.read(len(expected)) != expected
+
+
+def has_viewer(folder: Path) -> bool:
+    """Whether the folder's `index.html` is a viewer."""
+    return (folder / VIEWER_PAGE).exists() and not is_foreign(folder / VIEWER_PAGE)
 
 
 def next_earlier_folder(run: Path) -> Path:

@@ -168,7 +168,7 @@ class RunWriter:
         self._write_map(case, study, "detection", own.detection)
         folder = case_folder(self.folder, case.case_id)
         described = {"case_id": case.case_id, "demo_weights": self.header.demo_weights, **own.described()}
-        described |= psa_fields(case.case_id, case.strata.get("psa", ""), described["gland_ml"])
+        described |= psa_fields(case.case_id, case.strata, described["gland_ml"])
         write_json(folder / "findings.json", described)
         self._described[case.case_id] = described
         if self.viewer:

@@ -1,12 +1,12 @@
 """A run's headline metrics, as `metrics.json` and as a table for the console."""
 
-import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from analysis import evidence_metrics, picai
 from analysis.bootstrap import Interval
+from analysis.decision import probability_in_words
 from analysis.errors import UndefinedError
 from analysis.evidence import TARGETS
 from analysis.files import write_json
@@ -126,12 +126,6 @@ def _evidence_lines(evidence: dict[str, Any]) -> list[str]:
             f"Lesions of unknown grade, which either cancer class meets: {counts['ungraded_lesions']}."
         )
     return lines
-
-
-def probability_in_words(probability: float) -> str:
-    """To four digits, and more where a probability would round to 1."""
-    nines = int(-math.log10(1 - probability)) if probability < 1 else 0
-    return f"{probability:.{max(4, nines + 2)}g}"
 
 
 def thresholds_in_words(threshold: float, bare_threshold: float) -> str:

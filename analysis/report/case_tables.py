@@ -5,9 +5,9 @@ from typing import Any
 import pandas as pd
 from scipy import special
 
+from analysis.privacy import without_paths
 from analysis.region_table import FALSE_POSITIVE_KINDS
 from analysis.report.links import Linker
-from analysis.report.privacy import without_paths
 from analysis.report.series import MeasuredRun, Series
 from analysis.report.table import Probability, Table
 

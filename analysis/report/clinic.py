@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 
 from analysis import clinical
-from analysis.clinical_columns import clinical_cells, numbers
+from analysis.clinical_columns import NAMES, clinical_cells, numbers
 from analysis.errors import UndefinedError, attempt
 from analysis.report.series import Series
 
-NAMES = {"pirads": "PI-RADS", "psad": "PSA density"}
 MODEL, COMBINED = "Model", "Model with PSA density"
 PIRADS_CUTS = (3, 4, 5)
 DENSITY_CUT = 0.15
@@ -34,18 +33,23 @@ class Clinic:
     flagged: np.ndarray
     total: int
     """The series' cases, with the values or without."""
+    derived: bool
+    """Whether the PSA density is the run's own, as the manifest gave only the PSA."""
 
     @classmethod
     def of(cls, series: Series, *wanted: str) -> Self | None:
         """With those of the `wanted` columns that the manifest had; `None` if it had none."""
         cells = clinical_cells(series.cases[series.cases.columns.intersection(series.first.strata)])
         values = {name: numbers(cells[name]).to_numpy() for name in wanted if name in cells}
+        has_only_psa = "psa" in cells and "psad" not in cells
+        if derived := "psad" in wanted and has_only_psa and not np.isnan(series.psa_densities).all():
+            values["psad"] = series.psa_densities
         if not values:
             return None
         known = pd.DataFrame(values).notna().all(axis=1).to_numpy()
         scores, flagged = (series.column(name)[:, known] for name in ("score", "flagged"))
         values = {name: column[known] for name, column in values.items()}
-        return cls(series.cases[known], values, scores, flagged == 1, len(known))
+        return cls(series.cases[known], values, scores, flagged == 1, len(known), derived)
 
     @property
     def labels(self) -> np.ndarray:
@@ -57,7 +61,14 @@ class Clinic:
         names, cancers = " and ".join(NAMES[name] for name in self.values), int(self.labels.sum())
         return (
             f"On the {len(self.cases):,} of {self.total:,} cases with a readable {names}; "
-            f"{cancers:,} have cancer."
+            f"{cancers:,} have cancer.{self.density_note}"
+        )
+
+    @property
+    def density_note(self) -> str:
+        """A sentence to append, where the PSA density was derived."""
+        return (
+            " The manifest has no PSA density, so it is the PSA over the gland mask's volume." * self.derived
         )
 
     @cached_property

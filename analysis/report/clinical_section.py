@@ -7,10 +7,11 @@ from matplotlib.axes import Axes
 from scipy import special
 
 from analysis import clinical
+from analysis.clinical_columns import NAMES
 from analysis.errors import UndefinedError, attempt
 from analysis.metrics import operating_curve
 from analysis.report.answers import Answer, change_in_words, side
-from analysis.report.clinic import BIOPSY_BIAS, COMBINED, MODEL, NAMES, PIRADS_CUTS, Clinic
+from analysis.report.clinic import BIOPSY_BIAS, COMBINED, MODEL, PIRADS_CUTS, Clinic
 from analysis.report.figures import COLOURS, UNIT_RANGE, Figure, new_panels, svg_of
 from analysis.report.series import Series
 from analysis.report.table import Probability, Table
@@ -27,7 +28,7 @@ def clinical_questions(series: Series) -> tuple[list[Answer], list[Table | Figur
     """The opening answer and the section's items, as far as the manifest's columns allow."""
     answers: list[Answer] = []
     items: list[Table | Figure] = []
-    read, measured, both = (Clinic.of(series, *names) for names in (["pirads"], ["psad"], NAMES))
+    read, measured, both = (Clinic.of(series, *names) for names in (["pirads"], ["psad"], ["pirads", "psad"]))
     if read:
         items += [*_reader_figure(read, series), _reader_table(read)]
         answers += _reader_answer(read)
@@ -120,6 +121,7 @@ def _auroc_table(read: Clinic | None, measured: Clinic | None) -> Table:
         "Each on the cases that have its value, with 95% intervals by patient. AUROC needs no threshold. The "
         f"combination is a logistic regression, cross-validated by patient in {clinical.FOLDS} folds."
     )
+    caption += measured.density_note if measured else ""
     return Table("clinical-auroc", "Beside PI-RADS and PSA density", caption, rows)
 
 

@@ -24,11 +24,11 @@ def control_data(series: Series, links: dict[MeasuredRun, Linker]) -> dict[str, 
             if matches := measured.maps.models.get("model", {}).get(case_id):
                 candidates += [(hit, confidence) for hit, confidence, _ in matches.rows]
                 maps += 1
-    threshold = float(np.mean([measured.run.threshold for measured in series.runs]))
+    thresholds = sorted({measured.run.threshold for measured in series.runs})
     return {
         "cases": cases,
         "candidates": candidates,
         "maps": maps,
         "seeds": series.seeds,
-        "threshold": threshold,
+        "thresholds": thresholds,
     }

@@ -8,7 +8,7 @@ from scipy import special
 
 from analysis import metrics
 from analysis.bootstrap import FEWEST_PATIENTS
-from analysis.clinical_columns import meaning
+from analysis.clinical_columns import NAMES, meaning
 from analysis.errors import UndefinedError, attempt
 from analysis.performance import CHANGE, METRIC_NAMES, Predictions
 from analysis.picai import EXTRACTION
@@ -148,7 +148,8 @@ def strata(series: Series) -> list[Table]:
             frame = results_by(cases, series.regions, column)
             frame = frame.rename(columns=lambda name: headings.get(name, name.capitalize()))
             rows: Any = frame.astype(object).where(frame.notna(), None).to_dict("records")
-            tables.append(Table(f"by-column-{number}", f"By {column}", caption, rows))
+            title = f"By {NAMES.get(meaning(column) or '', column)}"
+            tables.append(Table(f"by-column-{number}", title, caption, rows))
     return tables
 
 

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote
 
-from analysis.report.privacy import is_plain_name
-
-VIEWER = "index.html"
+from analysis.privacy import is_plain_name
+from analysis.run_folder import VIEWER_PAGE, has_viewer
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ def viewer_address(run: Path, out: Path, *, any_names: bool, own_below: Path | N
 
     The folders below `own_below` were named by cspca.
     """
-    if not (run / VIEWER).is_file() or run.resolve().anchor != out.resolve().anchor:
+    if not has_viewer(run) or run.resolve().anchor != out.resolve().anchor:
         return None
     way, chosen = (Path(os.path.relpath(end.resolve(), out.resolve())) for end in (run, own_below or run))
     private = [name for name in chosen.parts if not is_plain_name(name)]
@@ -46,4 +45,4 @@ def viewer_address(run: Path, out: Path, *, any_names: bool, own_below: Path | N
             (own_below or run) / "report",
         )
         return None
-    return quote((way / VIEWER).as_posix())
+    return quote((way / VIEWER_PAGE).as_posix())

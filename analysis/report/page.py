@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from analysis.privacy import patient_numbers
 from analysis.region_table import case_contrasts
 from analysis.report import (
     case_tables,
@@ -24,7 +25,6 @@ from analysis.report.figures import Figure
 from analysis.report.gallery import galleries
 from analysis.report.links import CaseLink, Linker, viewer_address
 from analysis.report.loading import load_series
-from analysis.report.privacy import patient_numbers
 from analysis.report.publishing import Section, earlier_files, files_of, publish, render, section_of
 from analysis.report.series import MeasuredRun, Options, Series
 from analysis.report.table import Table

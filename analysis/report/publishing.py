@@ -19,6 +19,7 @@ from analysis.report.figures import Figure
 from analysis.report.gallery import Gallery
 from analysis.report.series import PHANTOM_LABEL
 from analysis.report.table import Table, has_long_word, show
+from analysis.run_folder import has_viewer
 
 _MARK = '<meta name="generator" content="cspca report">'
 _LINKED_FILE = re.compile(r'<a (?:download href|data-file)="((?:tables|figures)/[\w-]+\.(?:csv|svg))"')
@@ -59,6 +60,10 @@ def earlier_files(page: Path) -> set[str]:
     """The files of the report that this one replaces."""
     if not page.exists():
         return set()
+    if has_viewer(page.parent):
+        raise InputError(
+            f"{page} is a run's viewer; write the report elsewhere, as to {page.parent / 'report'}"
+        )
     html = page.read_text(encoding="utf-8", errors="replace")
     if _MARK not in html:
         raise InputError(

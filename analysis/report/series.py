@@ -213,6 +213,16 @@ class Series:
         return np.array([table[self.first.models[model] + name] for table in self.paired])
 
     @cached_property
+    def psa_densities(self) -> np.ndarray:
+        """For each of the `cases`, its PSA over the volume of its gland mask; NaN where not known."""
+        densities = [
+            fold[0].run.described(case_id).get("psa_density")
+            for fold, cases in zip(self.folds, self.paired_by_run[:: self.seeds], strict=True)
+            for case_id in cases.index
+        ]
+        return np.array(densities, dtype=float)
+
+    @cached_property
     def regions(self) -> pd.DataFrame:
         return pd.concat(
             [measured.regions.assign(run=self.name(measured)) for measured in self.runs], ignore_index=True

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from analysis.bootstrap import Estimate, Interval
+from analysis.decision import probability_in_words
 from analysis.errors import UndefinedError
 from analysis.significance import seed_summary
-from analysis.summary import probability_in_words
 
 LONGEST_WORD = 16
 """A longer word of text may be broken across lines."""

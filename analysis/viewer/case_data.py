@@ -11,11 +11,11 @@ from analysis.findings import describe_finding, scan_slice, widest_point
 from analysis.grid import Grid
 from analysis.masks import Region, bounding_box, numbered
 from analysis.pictures import prepared_pictures
+from analysis.privacy import without_paths
 from analysis.regions import lesions
 from analysis.run_folder import VIEWER_DATA
 from analysis.verdict import Verdict
 from analysis.viewer.outlines import outlines
-from analysis.viewer.text import shareable
 
 
 def write_case_data(folder: Path, verdict: Verdict, bare: Verdict | None = None) -> None:
@@ -30,7 +30,7 @@ def write_case_data(folder: Path, verdict: Verdict, bare: Verdict | None = None)
         "resampled_mm": pictures.get("resampled_mm"),
         "size_mm": np.multiply(view.size, view.spacing)[:2].tolist(),
         "slice_numbers": [scan_slice(point, view, study.scan_grid) for point in np.array(middles)],
-        "notes": list(map(shareable, study.notes)),
+        "notes": list(map(without_paths, study.notes)),
         "gland": _placed(Region.of(study.gland), study.grid, view),
         "field": _field(study.inside, study.grid, view),
         "findings": [facts | _placed(region, study.grid, view) for region, facts in findings],

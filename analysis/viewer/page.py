@@ -8,10 +8,12 @@ from typing import Any
 from jinja2 import Template
 from scipy import special
 
+from analysis.decision import probability_in_words
 from analysis.files import write_text
+from analysis.privacy import without_paths
 from analysis.run import Run
 from analysis.run_folder import FIRST_BYTES, VIEWER_DATA, VIEWER_PAGE, case_folder
-from analysis.viewer.text import shareable
+from analysis.run_header import IMPORTED
 
 _ASSETS = files("analysis.viewer") / "assets"
 _LISTED_OF_A_FINDING = ("side", "level", "zone", "diameter_mm")
@@ -24,7 +26,7 @@ def write_page(run: Run, described: Mapping[str, dict[str, Any]]) -> None:
     content = {
         "threshold": header.threshold,
         "bare_threshold": run.bare_threshold,
-        "demo_weights": header.demo_weights,
+        "imported": header.kind == IMPORTED,
         "cases": [_entry(run, str(name), row, described.get(str(name), {})) for name, row in cases.items()],
     }
     scripts = {
@@ -35,6 +37,7 @@ def write_page(run: Run, described: Mapping[str, dict[str, Any]]) -> None:
     }
     page = Template((_ASSETS / "page.html.j2").read_text("utf-8"), autoescape=True).render(
         header=header,
+        in_words=probability_in_words,
         phantom=run.phantom,
         refined="bare" in run.models,
         style=(_ASSETS / "style.css").read_text("utf-8"),
@@ -47,7 +50,7 @@ def write_page(run: Run, described: Mapping[str, dict[str, Any]]) -> None:
 def _entry(run: Run, case_id: str, row: Mapping[Any, Any], described: dict[str, Any]) -> dict[str, Any]:
     entry = {"id": case_id, "label": row["label"]}
     if row["status"] != "ok":
-        return entry | {"failure": shareable(row["reason"])}
+        return entry | {"failure": without_paths(row["reason"])}
     findings = described["findings"]
     return entry | {
         "script": [case_folder(run.folder, case_id).name, VIEWER_DATA],

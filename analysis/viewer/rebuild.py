@@ -1,6 +1,5 @@
 """A viewer for a run that has none."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -40,18 +39,13 @@ def _add_case(run: Run, case_id: str) -> dict[str, Any]:
     """The stored log-odds give the verdict again, and with it any keys that its `findings.json` lacks."""
     folder, study = case_folder(run.folder, case_id), run.study(case_id)
     own, *bare = (Verdict(run.header.decision(name), study, run.logits(case_id, name)) for name in run.models)
-    stored = _stored_findings(folder / "findings.json", len(own.regions))
+    stored = run.described(case_id).get("findings", [])
+    if len(stored) != len(own.regions):
+        raise InputError(
+            f"{folder / 'findings.json'}: lists {len(stored)} findings, but the rule in run.json gives "
+            f"{len(own.regions)}"
+        )
     own.explain = lambda _: stored
     write_case_data(folder, own, *bare)
-    described = own.described()
-    return described | psa_fields(case_id, str(run.cases.loc[case_id].get("psa", "")), described["gland_ml"])
-
-
-def _stored_findings(path: Path, count: int) -> list[dict[str, Any]]:
-    try:
-        findings = json.loads(path.read_bytes())["findings"]
-    except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"{path}: cannot read these findings ({error})") from error
-    if len(findings) != count:
-        raise InputError(f"{path}: lists {len(findings)} findings, but the rule in run.json gives {count}")
-    return findings
+    described, strata = own.described(), {name: str(run.cases.at[case_id, name]) for name in run.strata}
+    return described | psa_fields(case_id, strata, described["gland_ml"])

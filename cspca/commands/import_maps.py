@@ -11,7 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the run folder to write")
     parser.add_argument("--threshold", type=float, default=0.5, help="flag regions above this (default: 0.5)")
-    parser.add_argument("--name", help="the detector's name in reports (default: that of MAPS)")
+    parser.add_argument("--name", help="the detector's name in the viewer and in reports")
     parser.add_argument("--no_viewer", dest="viewer", action="store_false", help="write no index.html")
 
 

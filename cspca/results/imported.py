@@ -40,7 +40,7 @@ def import_maps(
     cases = load_dataset(dataset)
     paths = find_maps(maps, [case.case_id for case in cases])
     lowest = min(threshold, _LOWEST_THRESHOLD)
-    model = name or maps.resolve().name
+    model = name or "Imported detector"  # Not the folder's name, which may be a person's.
     header = RunHeader(kind=IMPORTED, model=model, threshold=threshold, lowest_threshold=lowest)
     writer = RunWriter(out, out, header, viewer)
     catalogue = lru_cache(maxsize=4)(list_series)  # A study's sequences often share one archive.

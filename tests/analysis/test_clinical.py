@@ -1,12 +1,16 @@
 """The clinical questions, against the PI-CAI marksheet and cases worked by hand."""
 
 import math
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 from analysis import clinical
+from analysis.bootstrap import resample
 from analysis.clinical_columns import highest_pirads, meaning, numbers
 from analysis.metrics import auroc
 from analysis.report import Options, write_report
@@ -21,11 +25,16 @@ from tests.analysis.builders import LESION, MIMIC, logit_map, make_study, write_
 from tests.analysis.test_report import table, verdicts
 
 
-def answered(cases, strata):
-    """The clinical tables by name, for cases that have no maps."""
+def questions(cases, strata):
+    """The clinical answers and items, for cases that have no maps."""
     cases = cases.assign(status="ok", phantom=0, flagged=(cases["score"] > 0) * 1)
     run = Run(None, RunHeader(threshold=0.5, strata=strata), cases)
-    _, items = clinical_questions(Series(1, Options(), [[MeasuredRun(run, None, {}, {}, None, None)]]))
+    return clinical_questions(Series(1, Options(), [[MeasuredRun(run, None, {}, {}, None, None)]]))
+
+
+def answered(cases, strata):
+    """The clinical tables by name."""
+    _, items = questions(cases, strata)
     return {item.name: item.frame().set_index(item.columns[0]) for item in items if hasattr(item, "rows")}
 
 
@@ -77,21 +86,25 @@ def test_biopsies_and_net_benefit_by_hand():
     )
 
 
-def test_the_reader_interval_agrees_with_a_plain_bootstrap():
-    rng = np.random.default_rng(0)
-    labels = np.arange(120) // 2 % 2
-    scores, read = rng.normal(1.5 * labels), rng.normal(1.5 * labels) > 0.3
-
-    def difference(rows):
-        cancers, others = rows[labels[rows] == 1], rows[labels[rows] == 0]
-        cut = np.sort(scores[cancers])[-read[cancers].sum()]
-        return (scores[others] < cut).mean() - (~read[others]).mean()
-
-    drawn = [difference((2 * rng.integers(60, size=(60, 1)) + [0, 1]).ravel()) for _ in range(3000)]
-    cases = pd.DataFrame({"patient_id": np.arange(120) // 2, "label": labels})
-    result = clinical.reader_point(cases, read, scores[None]).difference
-    assert result.value == pytest.approx(difference(np.arange(120)))
-    assert [result.low, result.high] == pytest.approx(np.percentile(drawn, [2.5, 97.5]), abs=0.025)
+@pytest.mark.parametrize(("cancers", "sensitivity"), [(30, 0.98), (85, 0.98), (85, 0.9)])
+def test_the_reader_intervals_cover_even_when_the_radiologist_misses_few(monkeypatch, cancers, sensitivity):
+    monkeypatch.setattr(clinical, "resample", partial(resample, resamples=400))
+    rng, labels = np.random.default_rng(0), np.repeat([1, 0], [cancers, 2 * cancers])
+    cases = pd.DataFrame({"patient_id": range(len(labels)), "label": labels})
+    cuts = np.array([1.8, 2.2]) - stats.norm.ppf(sensitivity)
+    (model, reader), covered, widths = stats.norm.cdf(cuts), [], []
+    for _ in range(150):
+        scores, read = rng.normal(1.8 * labels), rng.normal(2.2 * labels) > cuts[1]
+        point = clinical.reader_point(cases, read, scores[None])
+        cut = np.sort(scores[:cancers])[-read[:cancers].sum()]
+        assert point.difference.value == pytest.approx(
+            np.mean(scores[cancers:] < cut) - np.mean(~read[cancers:])
+        )
+        truths = ((point.model_specificity, model), (point.difference, model - reader))
+        covered.append([interval.low <= truth <= interval.high for interval, truth in truths])
+        widths.append(point.difference.high - point.difference.low)
+    assert np.mean(covered, axis=0).min() >= 0.9  # Three standard errors below 95%.
+    assert sensitivity > 0.9 or np.median(widths) < 0.5
 
 
 def test_a_risk_never_comes_from_its_own_patient():
@@ -106,10 +119,10 @@ def test_a_risk_never_comes_from_its_own_patient():
     ("headings", "name"),
     [
         (["PI-RADS", "pi_rads", "PIRADS v2.1", "lesion_PIRADS", "PI-RADS score"], "pirads"),
-        (["PSAD", "PSA density", "psa_density_(ng/ml/cc)", "PSA-D"], "psad"),
+        (["PSAD", "PSA density", "psa_density_(ng/ml/cc)", "PSA-D", "PSA (density)"], "psad"),
         (["PSA", "PSA (ng/mL)", "psa_[µg/l]"], "psa"),
         (["Age", "patient_age", "Age (years)"], "age"),
-        (["stage", "psa_date", "free_psa", "pirads_reader", "page"], None),
+        (["stage", "psa_date", "free_psa", "PSA (free)", "pirads_reader", "page"], None),
     ],
 )
 def test_a_column_is_known_however_it_is_headed(headings, name):
@@ -149,6 +162,15 @@ def test_numeric_columns_are_binned_in_order():
     assert list(groups_of(pd.Series(["1.5", "3", ""], name="field_strength"))) == ["1.5", "3", "(blank)"]
 
 
+@pytest.mark.parametrize(("gap", "verdict"), [(4, "more"), (0, "fewer")])
+def test_a_clear_difference_from_the_radiologist_is_stated(gap, verdict):
+    rng, labels = np.random.default_rng(0), np.arange(400) % 2
+    pirads = np.where(rng.normal(1.5 * labels) > 0.3, "4", "2")
+    cases = {"patient_id": range(400), "label": labels, "score": rng.normal(gap * labels), "pirads": pirads}
+    (answer,), _ = questions(pd.DataFrame(cases), ["pirads"])
+    assert answer.verdict == f"It clears {verdict} men without cancer"
+
+
 @pytest.mark.parametrize("count", [4, 24])
 def test_the_page_answers_the_clinical_questions_and_holds_no_single_value(tmp_path, count):
     studies = make_study(mimics=[MIMIC]), make_study([LESION])
@@ -165,5 +187,22 @@ def test_the_page_answers_the_clinical_questions_and_holds_no_single_value(tmp_p
     assert "PI-RADS decided who was biopsied" in html
     assert "0,171" not in html
     assert list(table(tmp_path, "1-by-column-3").index) == ["under 60", "60 to under 70", "70 or more"]
-    assert ("It clears more men without cancer" in verdicts(html)) == (count == 24)
+    assert ("No clear difference" in verdicts(html)) == (count == 24)  # No cancer is rated under 3.
     assert (tmp_path / "report/figures/1-biopsies.svg").exists() == (count == 24)
+
+
+def test_a_manifest_with_only_a_psa_gets_its_density_from_each_cases_own_gland(tmp_path):
+    usual = make_study()
+    halved = replace(usual, gland=usual.gland & (np.arange(48) < 24))
+    cases = [  # Cancers have the lower PSA, and in 17.3 mL against 34.6 the higher density.
+        (
+            CaseInfo(f"{99 - n}", str(n), n % 2, {"psa_(ng/ml)": ("5", "3,0")[n % 2] * (n > 0)}),
+            study,
+            logit_map(),
+        )
+        for n, study in enumerate([usual, halved] * 7)
+    ]
+    runs = [write_run(tmp_path / f"fold{n}", part, fold=n) for n, part in enumerate((cases[:5], cases[5:]))]
+    html = write_report(runs, tmp_path / "report").read_text(encoding="utf-8")
+    assert list(table(tmp_path, "1-clinical-auroc").loc["PSA density", ["Cases", "AUROC"]]) == [13, 1]
+    assert "it is the PSA over the gland mask" in html

@@ -65,7 +65,7 @@ def test_a_map_arrives_unblurred_in_any_stored_order(dataset, orientation):
     values = probability((LESION, 0.9), (MIMIC, np.random.default_rng(0).uniform(0.6, 0.8, (2, 8, 8))))
     status, run = imported(dataset, sitk.DICOMOrient(SCAN.image(values), orientation))
     (region,) = run_regions(run).query("region == 'false_positive'").itertuples()
-    assert status == 0
+    assert (status, run.header.model) == (0, "Imported detector")
     assert np.array_equal(run.probability("a"), values)
     assert np.array_equal(
         sitk.GetArrayFromImage(sitk.ReadImage(dataset / "run/a/detection.nii.gz")) > 0, values > 0
@@ -180,7 +180,7 @@ def test_prostatex_goes_from_dicom_and_maps_to_a_report(real_data, tmp_path):
     assert list(lesion[["x_mm", "y_mm", "z_mm"]]) == pytest.approx([28.0, 33.2, -38.4], abs=0.1)
     assert list(lesion[["voxels", "ring_voxels"]]) == [414, 2713]
     assert set(regions.loc[["false_positive"], "case_id"]) == {"ProstateX-0001"}
-    assert '<b class="case">ProstateX-0001</b>' in (tmp_path / "report/index.html").read_text(
+    assert '#case=ProstateX-0001">ProstateX-0001</a></b>' in (tmp_path / "report/index.html").read_text(
         encoding="utf-8"
     )
 

@@ -1,7 +1,6 @@
 """Intervals by patient, against plain calculations and in simulation."""
 
 import json
-import os
 from functools import partial
 
 import numpy as np
@@ -122,8 +121,8 @@ def test_kept_map_scores_are_used_only_while_the_run_and_its_maps_are_unchanged(
     run = Run.load(write_run(tmp_path / "run", refined_cohort(2)))
     assert MapScores.kept(run) is None
     assert MapScores.measure(run).models["bare"]["001"].dice == MapScores.kept(run).models["bare"]["001"].dice
-    edited = run.folder / "001/probability.nii.gz"
-    os.utime(edited, (edited.stat().st_atime, edited.stat().st_mtime + 60))
+    (run.folder / "000/probability.nii.gz").replace(run.folder / "001/probability.nii.gz")  # No newer.
     assert MapScores.kept(run) is None
     MapScores.measure(run := Run.load(write_run(tmp_path / "run", refined_cohort(2))))
-    assert MapScores.kept(Run.load(write_run(tmp_path / "run", refined_cohort(2, seed=1)))) is None
+    write_run(run.folder, refined_cohort(2, seed=1))
+    assert {path.parent.name for path in run.folder.rglob("map_scores.json")} == {"1", "2"}

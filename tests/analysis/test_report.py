@@ -14,8 +14,8 @@ from analysis.files import read_table, write_table
 from analysis.report import Options, write_report
 from analysis.report.loading import load_series
 from analysis.run_writer import CaseInfo
-from tests.analysis.browser import opened, page_facts
 from tests.analysis.builders import LESION, MIMIC, logit_map, make_study, painted, refined_cohort, write_run
+from tests.browser import opened, page_facts
 
 MARKUP = "<img src=x onerror=alert(1)>"
 FORMULA = "=HYPERLINK(1)"

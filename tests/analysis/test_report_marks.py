@@ -8,8 +8,8 @@ import nibabel as nib
 import pytest
 
 from analysis.files import read_table, write_table
+from analysis.privacy import without_paths
 from analysis.report import Options, write_report
-from analysis.report.privacy import without_paths
 from analysis.run import Run
 from analysis.run_header import RunHeader
 from analysis.run_writer import CaseInfo, RunWriter

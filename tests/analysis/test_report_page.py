@@ -14,22 +14,16 @@ import pytest
 from PIL import Image
 
 from analysis.__main__ import main
+from analysis.privacy import is_plain_name
 from analysis.report import Options, write_report
-from analysis.report.privacy import is_plain_name
 from analysis.run_writer import CaseInfo
-from tests.analysis.browser import opened, unprinted_rows
 from tests.analysis.builders import LESION, MIMIC, logit_map, make_study, refined_cohort, write_run
 from tests.analysis.test_report import MARKUP, table
+from tests.browser import opened, unprinted_rows
 
 AWKWARD = "</script>" + MARKUP + " 'é\" #1 %41"
 CANCERS, OTHERS = (-1.5, -0.5, 0.5, 1.5, 2.5, 3.5), (-3.5, -2.5, -2, -1, 1, 2)
 """Log-odds, where 0.9 is 2.2 and 0.2 is -1.4."""
-
-
-def with_viewer(run):
-    if not (run / "index.html").exists():
-        (run / "index.html").write_text("<title>viewer</title>")
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -48,9 +42,7 @@ def folder(tmp_path_factory):
             )
         )
     lost = [[CaseInfo(AWKWARD, "MRN7799", 1)], []]
-    runs = [
-        with_viewer(write_run(folder / f"fold{n}", cases[n::2], fold=n, failures=lost[n])) for n in (0, 1)
-    ]
+    runs = [write_run(folder / f"fold{n}", cases[n::2], fold=n, failures=lost[n]) for n in (0, 1)]
     write_report(runs, folder / "report")
     return folder
 
@@ -89,6 +81,19 @@ def test_the_threshold_control_moves_the_counts_and_the_points(folder):
         assert (box.input_value(), counts(page)) == ("0.5", [4, 2, 2, 4])
 
 
+def test_the_control_names_no_threshold_where_each_fold_has_its_own(tmp_path):
+    cases = list(refined_cohort(4))
+    runs = [
+        write_run(tmp_path / f"fold{n}", cases[2 * n :][:2], fold=n, threshold=(0.01, 0.999)[n])
+        for n in (0, 1)
+    ]
+    with opened(write_report(runs, tmp_path / "report")) as page:
+        assert (page.get_by_role("spinbutton").input_value(), counts(page)) == ("", [1, 1, 1, 1])
+        assert page.locator(".point:visible").count() == 1
+        page.get_by_role("spinbutton").fill("0.01")
+        assert (counts(page), page.locator(".point:visible").count()) == ([2, 0, 2, 0], 2)
+
+
 def test_every_case_that_is_named_opens_in_its_own_folds_viewer_and_markup_stays_text(folder):
     with opened(folder / "report/index.html") as page:
         links = page.locator("a[href*='#case=']").evaluate_all(
@@ -101,6 +106,25 @@ def test_every_case_that_is_named_opens_in_its_own_folds_viewer_and_markup_stays
         path, case = address.split("#case=")
         fold = int(name[5:]) % 2 if name.startswith("case-") else 0
         assert (path, unquote(case)) == ((folder / f"fold{fold}/index.html").as_uri(), name)
+
+
+def test_a_link_opens_its_case_in_the_viewer(folder):
+    with opened(folder / "report/index.html") as page:
+        for name in ("case-11", AWKWARD.replace("/", ""), AWKWARD):
+            page.locator("td").get_by_role("link", name=name, exact=True).first.click()
+            page.get_by_role("heading", name=name, exact=True).wait_for()
+            page.go_back()
+
+
+def test_a_report_never_replaces_the_viewer_and_the_command_adds_one(tmp_path, capsys):
+    run = write_run(tmp_path / "run", refined_cohort(2))
+    viewer = (page := run / "index.html").read_bytes()
+    assert main(["report", str(run), "--out", str(run)]) == 1
+    assert "is a run's viewer" in capsys.readouterr().err
+    assert page.read_bytes() == viewer
+    page.unlink()
+    assert main(["viewer", str(run)]) == 0
+    assert page.read_bytes() == viewer
 
 
 def test_folds_are_pooled_and_every_miss_and_false_positive_is_listed(folder):
@@ -132,8 +156,8 @@ def test_downloads_work_when_the_page_is_sent_alone(folder, tmp_path):
     assert saved.read_bytes().startswith(codecs.BOM_UTF8 + b"case_id,")
 
 
-def test_every_cell_is_printed(folder, tmp_path):
-    assert unprinted_rows(folder / "report/index.html", tmp_path) == []
+def test_every_cell_is_printed(folder):
+    assert unprinted_rows(folder / "report/index.html") == []
 
 
 def test_the_first_screen_is_plain_and_follows_a_dark_theme(folder):
@@ -160,7 +184,7 @@ def test_patients_keep_their_grouping_and_lose_their_ids(tmp_path):
 
 
 def test_a_link_holds_a_folders_name_only_if_it_is_plain_or_asked_for(tmp_path, caplog):
-    run = with_viewer(write_run(tmp_path / "Jo Smith", refined_cohort(2)))
+    run = write_run(tmp_path / "Jo Smith", refined_cohort(2))
     assert "Smith" not in write_report([run], tmp_path / "report").read_text(encoding="utf-8")
     assert "--link_viewer" in caplog.text
     assert 'href="../index.html#case=000"' in write_report([run], run / "report").read_text(encoding="utf-8")
@@ -168,7 +192,7 @@ def test_a_link_holds_a_folders_name_only_if_it_is_plain_or_asked_for(tmp_path, 
     assert '"../Jo%20Smith/index.html#case=000"' in (tmp_path / "report/index.html").read_text(
         encoding="utf-8"
     )
-    (run / "index.html").unlink()
+    (run / "index.html").write_text("The user's own page")
     assert "#case=" not in write_report([run], run / "report", Options(link_viewer=True)).read_text(
         encoding="utf-8"
     )

@@ -15,9 +15,9 @@ from analysis.report.study import digest_run, write_study_report
 from analysis.run import Run
 from analysis.run_writer import CaseInfo
 from analysis.summary import summarise_run
-from tests.analysis.browser import opened, page_facts, unprinted_rows
 from tests.analysis.builders import LESION, MIMIC, logit_map, make_study, refined_cohort, write_run
 from tests.analysis.test_report import MARKUP
+from tests.browser import opened, page_facts, unprinted_rows
 
 SCENARIOS = ["ideal", *map("_".join, product(("missing", "artifact"), ("t2w", "hbv", "adc")))]
 BUNDLES = {None: "backbone_a2", "paper": "p2a_refine", "case_level": "p2a_refine"}
@@ -201,8 +201,8 @@ def test_a_moved_study_gives_the_same_tables_without_its_volumes(refined, tmp_pa
     assert ours == theirs
 
 
-def test_every_cell_of_the_page_is_printed(refined, tmp_path):
-    assert unprinted_rows(refined / "report/index.html", tmp_path) == []
+def test_every_cell_of_the_page_is_printed(refined):
+    assert unprinted_rows(refined / "report/index.html") == []
 
 
 @pytest.mark.parametrize("primary", [True, False])

@@ -31,7 +31,7 @@ def viewer_files(folder):
 
 @pytest.mark.parametrize("cell", ["7.5", "7,5", " 7,50 ", "7.5 ng/mL", "7,5 µg/L", "7.500"])
 def test_psa_is_read_as_people_write_it(cell):
-    assert psa_fields("a", cell, 50) == {"psa": 7.5, "psa_density": 0.15}
+    assert psa_fields("a", {"psa_(free)": "1", "psa_(ng/ml)": cell}, 50) == {"psa": 7.5, "psa_density": 0.15}
 
 
 @pytest.mark.parametrize(
@@ -43,11 +43,12 @@ def test_psa_is_read_as_people_write_it(cell):
         ("<0.1", True),
         ("1,234", True),
         ("-4", True),
+        ("7500 ng/L", True),
         ("inf", True),
     ],
 )
 def test_a_psa_that_is_no_plain_number_gives_no_density(cell, warns, caplog):
-    assert psa_fields("case7", cell, 50) == {"psa": None, "psa_density": None}
+    assert psa_fields("case7", {"psa": cell}, 50) == {"psa": None, "psa_density": None}
     assert ("case7" in caplog.text) == warns
 
 

@@ -237,3 +237,11 @@ def test_nothing_of_a_case_is_off_a_phones_screen(page, run):
         "all => all.map(each => each.getBoundingClientRect().right)"
     )
     assert 300 < max(edges) <= page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+@pytest.mark.parametrize("kind", ["inference", "imported"])
+def test_only_our_own_models_have_a_field_and_no_threshold_is_rounded_to_one(page, tmp_path, kind):
+    cases = [(CaseInfo("a", "a", 0), make_study(), logit_map())]
+    open_case(page, write_run(tmp_path / "run", cases, threshold=0.99996, kind=kind), "a")
+    expect(page.locator("#masthead")).to_contain_text("threshold 0.99996")
+    assert page.get_by_role("button", name="Model's field").count() == (kind == "inference")

@@ -4,8 +4,8 @@ from collections import Counter
 from functools import cache
 from pathlib import Path
 
+from analysis.privacy import without_paths
 from analysis.report.links import CaseLink, viewer_address
-from analysis.report.privacy import without_paths
 from analysis.report.series import Options
 from analysis.report.study.observations import NO_RESULT, Experiment, Job, finished, groups_by
 from analysis.report.table import Table

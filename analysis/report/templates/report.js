@@ -25,9 +25,10 @@ function placePoint(point, x, y) {
 }
 
 function startControl(control) {
-  const { cases, candidates, maps, seeds, threshold } = JSON.parse(control.dataset.results);
+  const { cases, candidates, maps, seeds, thresholds } = JSON.parse(control.dataset.results);
   const [slider, box] = control.querySelectorAll("input");
   const [casePoint, lesionPoint] = control.parentElement.querySelectorAll(".point");
+  const threshold = thresholds[Math.floor(thresholds.length / 2)];
   const cancers = cases.filter((entry) => entry.cancer);
   const others = cases.filter((entry) => !entry.cancer);
   const lesions = count(candidates, ([hit]) => hit);
@@ -55,14 +56,18 @@ function startControl(control) {
     const above = candidates.filter(([, confidence]) => confidence > probability);
     const hits = count(above, ([hit]) => hit);
     placePoint(lesionPoint, (above.length - hits) / maps, hits / lesions);
+    lesionPoint.hidden ||= Number.isNaN(probability);
   }
 
   const move = (probability) => show(probability, (entry) => entry.score > logit(probability));
 
   function reset() {
     slider.value = logit(threshold);
-    box.value = inWords(threshold);
-    show(threshold, (entry) => entry.flagged);
+    // Runs that are each decided at their own threshold have no one number, and no point on the lesions' curve.
+    const shared = thresholds.length === 1;
+    box.value = shared ? inWords(threshold) : "";
+    box.placeholder = shared ? "" : "by run";
+    show(shared ? threshold : Number.NaN, (entry) => entry.flagged);
   }
 
   const levels = [0, logit(threshold), ...cases.map((entry) => entry.score)].sort((a, b) => a - b);

@@ -50,7 +50,8 @@ export function load(entry) {
     const script = element("script", { src: entry.script.map(encodeURIComponent).join("/") });
     script.onload = script.onerror = () => {
       script.remove();
-      resolve(script.caseData);
+      // What another group's detector looked at is not known.
+      resolve(script.caseData && run.imported ? { ...script.caseData, field: null } : script.caseData);
     };
     document.head.append(script);
   });

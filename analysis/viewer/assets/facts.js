@@ -88,7 +88,7 @@ function table(data, onChoice) {
 }
 
 export function details(entry, data, onChoice) {
-  const resampled = `Only the model's field is shown, with pixels of ${fixed(data.resampled_mm, 1)} mm.`;
+  const resampled = `Only the prepared field is shown, with pixels of ${fixed(data.resampled_mm, 1)} mm.`;
   const notes = [SEEN[entry.seen], ...data.notes, data.resampled_mm && resampled].filter(Boolean);
   const note = (text) => element("li", { className: text.startsWith("warning") ? "warning" : "" }, text);
   return [

@@ -91,7 +91,7 @@ export function makePanel(entry, data, name) {
     overlay.setAttribute("viewBox", [left, top, view.width, view.width].join(" "));
     const shown = Object.keys(LAYERS).filter((layer) => view.layers.has(layer));
     overlay.replaceChildren(...shown.flatMap((layer) => outlines(data, view, layer)));
-    const unseen = data.field.outlines[view.slice] ? "" : "\nOutside the model's field";
+    const unseen = !data.field || data.field.outlines[view.slice] ? "" : "\nOutside the model's field";
     slice.textContent = `Slice ${data.slice_numbers[view.slice]}${unseen}`;
     levels.textContent = [low, high].map((level) => Number(level.toPrecision(3))).join("–");
     const barMm = view.width > 40 ? 10 : 5;

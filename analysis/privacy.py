@@ -1,4 +1,4 @@
-"""What a report may say. It gets passed around, and paths and manifests often hold patients' names."""
+"""What a page may say. It gets passed around, and paths and manifests often hold patients' names."""
 
 import re
 from collections.abc import Iterable
