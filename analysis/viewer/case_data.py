@@ -77,15 +77,21 @@ def _bare_findings(bare: Verdict, refined: Verdict, view: Grid) -> list[dict[str
 
 def _lesions(verdict: Verdict, view: Grid) -> list[dict[str, Any]]:
     """Those of the reference mask, as it was drawn on the scan."""
-    scan_grid, mask = verdict.study.scan_grid, verdict.study.scan_lesion()
+    study, mask = verdict.study, verdict.study.scan_lesion()
     described = []
     for lesion in () if mask is None else lesions(mask):
-        shown = Region.of(view.take(lesion.mask, scan_grid.cropped(lesion.box), nearest=True))
+        drawn_on = study.scan_grid.cropped(lesion.box)
+        shown, seen = (
+            Region.of(grid.take(lesion.mask, drawn_on, nearest=True)) for grid in (view, study.grid)
+        )
         if shown.size:
             facts = {
                 "volume_mm3": lesion.size * view.voxel_mm3,
                 "meets": _numbers_met(lesion, verdict.numbers),
             }
+            if seen.size:  # The field may cut a lesion, so its size is not taken from there.
+                terms = describe_finding(seen, verdict.log_odds, study)
+                facts |= {name: terms[name] for name in ("side", "level", "probability", "adc_mean")}
             described.append(facts | _placed(shown, view, view))
     return described
 

@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -145,7 +146,7 @@ def test_outlines_can_be_hidden_and_show_what_the_head_removed(page, run):
 
     open_case(page, run, "case 10")
     assert [row[:2] for row in rows(page, "#details")[2:]] == [
-        ["Reference 1", "Overlaps finding 1."],
+        ["Reference 1", "Right mid-gland Overlaps finding 1."],
         ["Removed", "Left mid-gland Found before refinement, and not after."],
     ]
     assert drawn() == ["gland", "lesions", "bare", "bare", "findings"]
@@ -158,7 +159,9 @@ def test_outlines_can_be_hidden_and_show_what_the_head_removed(page, run):
 
 def test_a_missed_cancer_opens_on_its_lesion(page, run):
     open_case(page, run, "case 9")
-    assert rows(page, "#details")[0][:3] == ["Reference 1", "No finding overlaps it.", "5"]
+    assert rows(page, "#details") == [
+        ["Reference 1", "Right mid-gland No finding overlaps it.", "5", "<0.01", "", ANY, "700", ""]
+    ]
     expect(page.locator("#panels path.lesions")).to_have_count(3)
 
 
