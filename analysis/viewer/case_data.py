@@ -11,11 +11,11 @@ from analysis.findings import describe_finding, scan_slice, widest_point
 from analysis.grid import Grid
 from analysis.masks import Region, bounding_box, numbered
 from analysis.pictures import prepared_pictures
+from analysis.privacy import without_paths
 from analysis.regions import lesions
 from analysis.run_folder import VIEWER_DATA
 from analysis.verdict import Verdict
 from analysis.viewer.outlines import outlines
-from analysis.viewer.text import shareable
 
 
 def write_case_data(folder: Path, verdict: Verdict, bare: Verdict | None = None) -> None:
@@ -30,7 +30,7 @@ def write_case_data(folder: Path, verdict: Verdict, bare: Verdict | None = None)
         "resampled_mm": pictures.get("resampled_mm"),
         "size_mm": np.multiply(view.size, view.spacing)[:2].tolist(),
         "slice_numbers": [scan_slice(point, view, study.scan_grid) for point in np.array(middles)],
-        "notes": list(map(shareable, study.notes)),
+        "notes": list(map(without_paths, study.notes)),
         "gland": _placed(Region.of(study.gland), study.grid, view),
         "field": _field(study.inside, study.grid, view),
         "findings": [facts | _placed(region, study.grid, view) for region, facts in findings],
@@ -77,15 +77,21 @@ def _bare_findings(bare: Verdict, refined: Verdict, view: Grid) -> list[dict[str
 
 def _lesions(verdict: Verdict, view: Grid) -> list[dict[str, Any]]:
     """Those of the reference mask, as it was drawn on the scan."""
-    scan_grid, mask = verdict.study.scan_grid, verdict.study.scan_lesion()
+    study, mask = verdict.study, verdict.study.scan_lesion()
     described = []
     for lesion in () if mask is None else lesions(mask):
-        shown = Region.of(view.take(lesion.mask, scan_grid.cropped(lesion.box), nearest=True))
+        drawn_on = study.scan_grid.cropped(lesion.box)
+        shown, seen = (
+            Region.of(grid.take(lesion.mask, drawn_on, nearest=True)) for grid in (view, study.grid)
+        )
         if shown.size:
             facts = {
                 "volume_mm3": lesion.size * view.voxel_mm3,
                 "meets": _numbers_met(lesion, verdict.numbers),
             }
+            if seen.size:  # The field may cut a lesion, so its size is not taken from there.
+                terms = describe_finding(seen, verdict.log_odds, study)
+                facts |= {name: terms[name] for name in ("side", "level", "probability", "adc_mean")}
             described.append(facts | _placed(shown, view, view))
     return described
 

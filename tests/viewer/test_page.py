@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -145,7 +146,7 @@ def test_outlines_can_be_hidden_and_show_what_the_head_removed(page, run):
 
     open_case(page, run, "case 10")
     assert [row[:2] for row in rows(page, "#details")[2:]] == [
-        ["Reference 1", "Overlaps finding 1."],
+        ["Reference 1", "Right mid-gland Overlaps finding 1."],
         ["Removed", "Left mid-gland Found before refinement, and not after."],
     ]
     assert drawn() == ["gland", "lesions", "bare", "bare", "findings"]
@@ -158,7 +159,9 @@ def test_outlines_can_be_hidden_and_show_what_the_head_removed(page, run):
 
 def test_a_missed_cancer_opens_on_its_lesion(page, run):
     open_case(page, run, "case 9")
-    assert rows(page, "#details")[0][:3] == ["Reference 1", "No finding overlaps it.", "5"]
+    assert rows(page, "#details") == [
+        ["Reference 1", "Right mid-gland No finding overlaps it.", "5", "<0.01", "", ANY, "700", ""]
+    ]
     expect(page.locator("#panels path.lesions")).to_have_count(3)
 
 
@@ -237,3 +240,11 @@ def test_nothing_of_a_case_is_off_a_phones_screen(page, run):
         "all => all.map(each => each.getBoundingClientRect().right)"
     )
     assert 300 < max(edges) <= page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+@pytest.mark.parametrize("kind", ["inference", "imported"])
+def test_only_our_own_models_have_a_field_and_no_threshold_is_rounded_to_one(page, tmp_path, kind):
+    cases = [(CaseInfo("a", "a", 0), make_study(), logit_map())]
+    open_case(page, write_run(tmp_path / "run", cases, threshold=0.99996, kind=kind), "a")
+    expect(page.locator("#masthead")).to_contain_text("threshold 0.99996")
+    assert page.get_by_role("button", name="Model's field").count() == (kind == "inference")
