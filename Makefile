@@ -22,11 +22,11 @@ label-env: $(LABEL_ENV)/installed
 
 $(LABEL_ENV)/installed: pyproject.toml
 	$(call with_torchvision,$(LABEL_ENV))
-	$(LABEL_ENV)/bin/python -m pip install --quiet --editable ".[label]"
+	$(LABEL_ENV)/bin/python -m pip install --quiet --editable ".[label,nnunet]"
 	$(LABEL_ENV)/bin/python -m pip install --quiet --no-deps monailabel==0.8.5 pydicom-seg==0.4.1
 	touch $@
 
-# For benchmarks.recipes, which runs the real nnU-Net.
+# The real nnU-Net, for the tests of adoption and for the benchmarks.
 nnunet-env:
 	$(call with_torchvision,$(NNUNET_ENV))
 	$(NNUNET_ENV)/bin/python -m pip install --quiet nnunetv2==2.8.1

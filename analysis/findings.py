@@ -33,11 +33,6 @@ def describe_finding(region: Region, log_odds: np.ndarray, study: PreparedStudy)
     }
 
 
-def gland_ml(study: PreparedStudy) -> float:
-    """The gland's volume."""
-    return round(np.count_nonzero(study.gland) * study.grid.voxel_mm3 / 1000, 1)
-
-
 def widest_slice(region: Region) -> int:
     """The slice of the prepared grid on which the region has the most voxels."""
     return region.box[0].start + int(region.mask.sum(axis=(1, 2)).argmax())

@@ -2,10 +2,10 @@
 
 import json
 import zipfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import SimpleITK as sitk
@@ -58,6 +58,14 @@ class PreparedStudy:
     notes: tuple[str, ...] = ()
     """What preparation chose, converted or cut off, in plain words."""
     model_input: ModelInput | None = None
+    pictures: dict[str, Any] | None = field(default=None, repr=False)
+    """The scans around the field at their own resolution, for people: see `analysis.pictures`."""
+    mask_ml: float | None = None
+    """The volume of the gland's own mask, which a coarse grid would round."""
+
+    @property
+    def gland_ml(self) -> float:
+        return round(self.mask_ml or np.count_nonzero(self.gland) * self.grid.voxel_mm3 / 1000, 1)
 
     @cached_property
     def gland_distance_mm(self) -> np.ndarray:
@@ -83,6 +91,8 @@ class PreparedStudy:
             "scan_grid": asdict(self.scan_grid),
             "phantom": self.phantom,
             "notes": self.notes,
+            "pictures": self.pictures,
+            "mask_ml": self.mask_ml,
             "model_input": taken and [asdict(taken.grid), taken.span, taken.stepwise_axis],
         }
         arrays = {
@@ -122,4 +132,6 @@ class PreparedStudy:
             phantom=header["phantom"],
             notes=tuple(header["notes"]),
             model_input=taken,
+            pictures=header.get("pictures"),
+            mask_ml=header.get("mask_ml"),
         )

@@ -10,7 +10,7 @@ from scipy import special
 
 from analysis.decision import MIN_VOLUME_MM3, anchored, critical_threshold, detections, min_voxels
 from analysis.errors import InputError, UndefinedError
-from analysis.findings import describe_finding, gland_ml
+from analysis.findings import describe_finding
 from analysis.masks import Region, bounding_box
 from analysis.prepared import PreparedStudy
 from analysis.scan_map import detection_on_scan, numbers_on_scan, probability_on_scan
@@ -109,7 +109,7 @@ class Verdict:
         """What `findings.json` and MONAI Label's reply have in common."""
         return {
             "flagged": self.flagged,
-            "gland_ml": gland_ml(self.study),
+            "gland_ml": self.study.gland_ml,
             "phantom": self.study.phantom,
             **sequence_marks(self.study),
             "notes": list(self.study.notes),

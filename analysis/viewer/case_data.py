@@ -21,7 +21,7 @@ from analysis.viewer.outlines import outlines
 def write_case_data(folder: Path, verdict: Verdict, bare: Verdict | None = None) -> None:
     """`bare` is the backbone's verdict, in a refined run."""
     study = verdict.study
-    pictures = prepared_pictures(study)
+    pictures = study.pictures or prepared_pictures(study)
     view = Grid.from_dict(pictures["grid"])
     middles = [(index, *np.floor_divide(view.shape[1:], 2)) for index in range(view.shape[0])]
     findings = zip(verdict.regions, verdict.findings, strict=True)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from analysis import grid, masks, nifti, prepared
+from analysis import grid, masks, nifti, pictures, prepared
 from cspca.data.geometry import upright
 from cspca.data.sources import files_below
 from cspca.data.volume import Volume
 
 _SAMPLES_PER_ROW = 128
-_ANALYSIS_MODULES = (grid, masks, nifti, prepared)
+_ANALYSIS_MODULES = (grid, masks, nifti, pictures, prepared)
 _LIBRARIES = ("nibabel", "pydicom", "SimpleITK")
 
 

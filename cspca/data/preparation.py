@@ -10,6 +10,7 @@ import SimpleITK as sitk
 
 from analysis.errors import InputError
 from analysis.grid import Grid
+from analysis.pictures import take_pictures
 from analysis.prepared import PHANTOM_MARK, SEQUENCES, PreparedStudy
 from cspca.data import alignment, masks, signals
 from cspca.data.closeup import Closeup, detail
@@ -129,7 +130,7 @@ def checked_label(case: Case, mask_has_lesion: bool) -> int:
 
 
 def prepare_images(
-    images: StudyImages, preparation: Preparation, *, cover: sitk.Image | None = None
+    images: StudyImages, preparation: Preparation, *, cover: sitk.Image | None = None, pictures: bool = True
 ) -> PreparedStudy:
     t2w = images.scans["t2w"]
     grid = _target_grid(images, preparation, cover)
@@ -164,7 +165,7 @@ def prepare_images(
         lesion_notes = masks.lesion_losses(images.lesion, grid, inside)
     elif images.has_lesion_mask:
         lesion, lesion_voxels = np.zeros(grid.shape, dtype=np.uint8), np.zeros(0, dtype=np.intp)
-    return PreparedStudy(
+    study = PreparedStudy(
         grid=grid,
         scan_grid=t2w.grid,
         signal=signal,
@@ -182,7 +183,10 @@ def prepare_images(
             *lesion_notes,
         ),
         model_input=model_input,
+        mask_ml=np.count_nonzero(images.gland.array) * images.gland.grid.voxel_mm3 / 1000,
     )
+    scans = {name: (scan.array, scan.grid) for name, scan in images.scans.items()}
+    return replace(study, pictures=take_pictures(scans, study, factor)) if pictures else study
 
 
 def _target_grid(images: StudyImages, preparation: Preparation, cover: sitk.Image | None) -> Grid:

@@ -1,12 +1,12 @@
 """Explaining a study's findings, without its ground truth."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from analysis.decision import MIN_VOLUME_MM3
 from analysis.evidence import CLASSES, TARGETS
 from analysis.masks import Region, numbered
 from analysis.prepared import PreparedStudy
@@ -15,6 +15,7 @@ from cspca.evidence.pooling import FeatureMaps, KeepFeatures
 from cspca.evidence.regions import Measured, measure
 from cspca.glands.zones import with_zones
 from cspca.networks.evidence import REFERENCE_KINDS, EvidenceHead, EvidenceNetwork, split_outputs
+from cspca.weights.provenance import Provenance
 from cspca.workflows.inferer import FieldInferer, lesion_maps
 
 
@@ -24,14 +25,15 @@ def explain_study(
     image: Tensor,
     inferer: FieldInferer,
     threshold: float,
-    min_volume_mm3: float = MIN_VOLUME_MM3,
-    findings_within_mm: float | None = None,
+    min_volume_mm3: float | None = None,
 ) -> tuple[Tensor, list[dict[str, Any]]]:
     """The two-channel logits for `image`, a batch of one, and its findings as `findings.json` holds them."""
     keeper = KeepFeatures(inferer)
     logits = keeper(image, network)
     explain = partial(explain_findings, network.head, study, keeper.features)
-    decision = Decision(threshold, min_volume_mm3, findings_within_mm)
+    stored = Provenance.from_tensor(network.provenance).decision if network.provenance.any() else Decision()
+    least = stored.min_volume_mm3 if min_volume_mm3 is None else min_volume_mm3
+    decision = replace(stored, threshold=threshold, min_volume_mm3=least)
     return logits, decision(lesion_maps(logits)[0], study, with_zones(study, explain)).findings
 
 

@@ -74,7 +74,7 @@ def _scanned(rng: np.random.Generator, site: Site, has_cancer: bool) -> dict[str
             lesion = without_specks(lesion)
         scans = {name: volumes[name] for name in SEQUENCES}
         images = StudyImages(scans, masks.as_gland(volumes["gland"]), lesion, True, ())
-        warnings = masks.warnings_in(prepare_images(images, _COARSE).notes)
+        warnings = masks.warnings_in(prepare_images(images, _COARSE, pictures=False).notes)
     except InputError:
         return None
     is_sound = has_cancer == (lesion is not None) and (not warnings or slab.coil)

@@ -43,7 +43,8 @@ def disk_needed(jobs: list[Job], finished: Collection[str], feature_cache_gb: fl
         voxels = math.prod(recipe["field"])
         if job.kind == "prepare":
             drawn = _PHANTOM_BYTES if job.data.phantoms else 0
-            needed["prepared studies"] += studies * (voxels * _PREPARED_BYTES_PER_VOXEL + drawn)
+            a_study = voxels * _PREPARED_BYTES_PER_VOXEL + _PICTURE_BYTES
+            needed["prepared studies"] += studies * (a_study + drawn)
         elif job.kind == "train":
             needed["weights"] += 4 * PARAMETERS.get(str(job.backbone), PARAMETERS["migf_nnunet"])
             if job.head and job.shares_features:

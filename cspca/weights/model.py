@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -89,9 +90,8 @@ class TrainedModel(ABC):
 
     def decision(self, threshold: float | None = None) -> Decision:
         """The stored rule, at another `threshold` if one is given."""
-        provenance = self.provenance
-        threshold = provenance.threshold if threshold is None else threshold
-        return Decision(threshold, provenance.min_volume_mm3, self.preparation.findings_within_mm)
+        stored = self.provenance.decision
+        return stored if threshold is None else replace(stored, threshold=threshold)
 
     @property
     def bare_threshold(self) -> float | None:

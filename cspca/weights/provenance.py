@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from analysis.verdict import Decision
 from cspca.networks.base import PROVENANCE_BYTES
 from cspca.networks.design import designs_in
 from cspca.networks.foreign import NNUNET_NETWORKS
@@ -43,6 +44,10 @@ class Provenance:
         if self.format_version == 1:
             object.__setattr__(self, "preparation", _PAPER_RULES | self.preparation)
             object.__setattr__(self, "format_version", FORMAT_VERSION)
+
+    @property
+    def decision(self) -> Decision:
+        return Decision(self.threshold, self.min_volume_mm3, self.preparation["findings_within_mm"])
 
     @property
     def has_head(self) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from cspca.networks.design import AdoptedName
 from cspca.runner.config import RunningConfig
 from cspca.weights import Weights, architecture
 from cspca.workflows.settings import flag
@@ -27,9 +28,10 @@ class Start:
         return "paper" if is_the_papers else "robust"
 
     def backbone(self, name: str | None, default: str, recipes: dict[str, Any]) -> str:
-        """The one named, else that of the bundle's weights, unless that was only another recipe's choice."""
+        """The one named, else that of the bundle's weights, unless that was adopted or a recipe's choice."""
         stored = architecture(None, [self.weights], default)
-        gives_way = self._is_new and any(stored == recipe["backbone"] for recipe in recipes.values())
+        is_a_recipes = any(stored == recipe["backbone"] for recipe in recipes.values())
+        gives_way = self._is_new and (is_a_recipes or isinstance(stored, AdoptedName))
         return name or (default if gives_way else stored)
 
     def backbone_under_head(self, name: str | None, frozen: Weights) -> str:

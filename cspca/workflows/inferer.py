@@ -1,5 +1,6 @@
 """Running a network on the field that it was trained on, as precisely and quickly as the hardware allows."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from cspca.networks.precision import has_fast_bfloat16, mixed_precision
 from cspca.runner.config import RunningConfig
 
 FIELD_OVERLAP = 0.25
+_MOST_WORKERS = 12
 
 
 def best_device() -> torch.device:
@@ -24,7 +26,9 @@ def best_device() -> torch.device:
 
 def loader_workers(device: str | torch.device) -> int:
     """A GPU needs feeding; on a CPU, workers would only take cores from the network."""
-    return 0 if torch.device(device).type == "cpu" else 4
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return 0 if torch.device(device).type == "cpu" else max(1, min(_MOST_WORKERS, cores // processes - 1))
 
 
 def field_slices(shape: Sequence[int], field: Sequence[int]) -> list[tuple[slice, ...]]:
@@ -54,6 +58,9 @@ class FieldInferer(Inferer):
                 return network(field, *args, **self.network_arguments, **kwargs)
 
         inputs = plain(inputs)
+        if inputs.is_cuda and self.precision == "float32":
+            # cuDNN would round to TF32. This is process-wide, since it must also hold in the backward pass.
+            torch.backends.cudnn.allow_tf32 = False
         if is_framed(inputs) or inputs.shape[2:] == self.field:
             return predict(inputs)
         blended = sliding_window_inference(inputs, self.field, 1, predict, FIELD_OVERLAP, mode="gaussian")

@@ -37,7 +37,7 @@ from cspca.workflows.transforms import RandModalityDropoutd
 
 logger = logging.getLogger(__name__)
 
-_LOG_FILES = ("metrics.csv", "splits.csv", "training.json")
+_LOG_FILES = ("metrics.csv", "curves.png", "samples.png", "splits.csv", "training.json")
 
 
 class Training:

@@ -14,8 +14,14 @@ from PIL import Image
 from analysis.grid import Grid
 from analysis.masks import Region
 from analysis.pictures import take_pictures
+from analysis.prepared import PreparedStudy
+from analysis.verdict import Decision
+from analysis.viewer.case_data import write_case_data
 from analysis.viewer.outlines import outlines
 from cspca.cli import main
+from cspca.data.cohort import prepare_cohort
+from cspca.data.dataset import load_dataset
+from cspca.data.preparation import Preparation
 from tests.analysis.builders import GRID, flipped_scan, make_study
 from tests.viewer.pages import case_data
 
@@ -111,3 +117,19 @@ def test_a_real_lesion_is_outlined_on_the_right_where_the_adc_is_low(real_data, 
 
     assert main([*command, "--no_viewer"]) == 0
     assert not [*run.glob("index.html"), *run.glob("*/viewer_data.js")]
+
+
+def test_a_coarse_model_is_shown_on_the_scans_own_pixels(real_data, tmp_path):
+    case = load_dataset(real_data / "real_studies")[0]
+    (prepared,) = prepare_cohort([case], Preparation((4, 2.2, 2.2), (16, 32, 32)), tmp_path)
+    study = PreparedStudy.load(prepared.path)
+    assert study.gland_ml == 44.3
+    write_case_data(tmp_path, Decision()(np.where(study.lesion, 3, -9), study))
+    data, view = case_data(tmp_path), Grid.from_dict(study.pictures["grid"])
+    assert data["size_mm"] == pytest.approx([100, 100], abs=2)
+    t2w = data["sequences"]["t2w"]
+    scan = sitk.GetArrayFromImage(sitk.ReadImage(real_data / "real_studies" / case.case_id / "t2w.nii.gz"))
+    voxels = study.scan_grid.to_indices(view.to_lps(np.moveaxis(np.indices(view.shape), 0, -1)))
+    assert (view.spacing[0], np.abs(voxels - voxels.round()).max()) == pytest.approx((0.5, 0), abs=1e-3)
+    expected = np.minimum(scan[tuple(np.moveaxis(voxels.round().astype(int), -1, 0))], t2w["white"])
+    assert np.abs(decoded(t2w) - expected).mean() < 0.02 * t2w["white"]

@@ -6,8 +6,7 @@ from pydicom import Dataset
 from pydicom.sr.codedict import codes
 from pydicom.uid import generate_uid
 
-from analysis.findings import gland_ml
-from analysis.report.privacy import without_paths
+from analysis.privacy import without_paths
 from analysis.verdict import Verdict
 from cspca.data.manifest import Case
 from cspca.results.dicom import terms
@@ -32,7 +31,7 @@ def measurement_report(
     sr = require_highdicom().sr
     whole = sr.MeasurementsAndQualitativeEvaluations(
         tracking_identifier=sr.TrackingIdentifier(edition.uid("study"), mark),
-        measurements=terms.study_measurements(case, len(segments), gland_ml(verdict.study)),
+        measurements=terms.study_measurements(case, len(segments), verdict.study.gland_ml),
     )
     whole[0].ContentSequence.extend(_comments([*map(without_paths, verdict.study.notes)], edition))
     groups = [_group(segmentation, number, segment, source) for number, segment in enumerate(segments, 1)]

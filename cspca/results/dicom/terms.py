@@ -38,7 +38,7 @@ _NG_PER_ML2 = Code("ng/ml/ml", "UCUM", "ng/ml/ml")
 
 
 def study_measurements(case: Case, count: int, gland_ml: float) -> list[Any]:
-    known = psa_fields(case.case_id, case.strata.get("psa", ""), gland_ml)
+    known = psa_fields(case.case_id, case.strata, gland_ml)
     return _measured(
         (private("findings", "Number of findings"), count, codes.UCUM.NoUnits),
         (private("gland_volume", "Gland volume"), gland_ml, _MILLILITRES),
