@@ -82,7 +82,7 @@ def _check_options(arguments: Namespace) -> None:
     if not 0 <= arguments.feature_cache_gb < math.inf:
         raise InputError(f"--feature_cache_gb must be 0 or more, not {arguments.feature_cache_gb}")
     if not arguments.dry_run and not all(map(find_spec, ("distributed", "cryptography"))):
-        raise InputError('a study needs Dask: run pip install ".[study]" in the checkout')
+        raise InputError('a study needs Dask: pip install "cspca[study]"')
 
 
 def _with_data(plan: Plan, arguments: Namespace, out: Path, memo: FileMemo) -> Plan:

@@ -13,7 +13,8 @@ ENV PATH=/opt/venv/bin:$PATH
 WORKDIR /opt/cspca
 COPY requirements.txt constraints.txt ./
 RUN python3 -m venv /opt/venv \\
-    && pip install --no-cache-dir --no-deps ${{TORCH_INDEX:+--index-url "$TORCH_INDEX"}} -c constraints.txt torch \\
+    && pip install --no-cache-dir --no-deps -c constraints.txt torch \\
+        ${{TORCH_INDEX:+--index-url "$TORCH_INDEX"}} \\
     && pip install --no-cache-dir -r requirements.txt -c constraints.txt
 
 COPY --chmod=755 . .
