@@ -11,8 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import requests
 import SimpleITK as sitk
 
+import cspca
+from analysis.run import Run
 from cspca.cli import main
 from cspca.data.dataset import load_dataset
 from cspca.data.preparation import Preparation, prepare_study
@@ -112,6 +115,25 @@ def test_the_server_gives_the_command_lines_mask_and_findings(server, stacks, bu
     assert [each.keys() for each in result["findings"]] == [each.keys() for each in findings]
     assert result["findings"][0]["probability"] == pytest.approx(findings[0]["probability"], abs=1e-3)
     assert result["demo_weights"]
+
+
+def test_the_server_the_api_and_the_command_line_give_a_real_study_one_score(server, real_data, tmp_path):
+    study = real_data / "prostatex/ProstateX-0000.zip"
+    assert main(["stack", str(study), "--out", str(tmp_path)]) == 0
+    (stack,) = tmp_path.glob("*.nii.gz")
+    (tmp_path / "manifest.csv").write_text(f"case_id,t2w,hbv,adc\npx{f',{stack.name}' * 3}")
+    with requests.Session() as session:
+        session.trust_env = False
+        reply = session.post(
+            f"{server.url}/infer/p2a_refine?output=json",
+            data={"params": json.dumps({"allow_demo_weights": True})},
+            files={"file": (stack.name, stack.read_bytes())},
+        )
+    run = server.site.run("p2a_refine", "inference", dataset_dir=tmp_path, allow_demo_weights=True)
+    model = cspca.load(server.site.folder / "bundles/p2a_refine", allow_demo_weights=True)
+    score = model.predict(t2w=stack, hbv=stack, adc=stack).score
+    assert score == Run.load(run).cases.loc["px", "score"]
+    assert score == pytest.approx(reply.json()["score"], abs=0.02)  # The server has its own build of PyTorch.
 
 
 @pytest.mark.parametrize("bundle", ["p2a_refine", "backbone_a2"])
