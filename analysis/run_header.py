@@ -77,7 +77,8 @@ class RunHeader:
             stored = json.loads(path.read_bytes())
         except ValueError as error:
             raise InputError(f"{path}: damaged, or not written by cspca ({error})") from error
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT or "threshold" not in stored:
+        is_ours = isinstance(stored, dict) and stored.get("format") == FORMAT
+        if not (is_ours and "threshold" in stored and isinstance(stored.get("format_version"), int)):
             raise InputError(f"{path}: not written by cspca")
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(

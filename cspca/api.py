@@ -105,7 +105,7 @@ class Model:
         """
         given = {"t2w": t2w, "hbv": hbv, "adc": adc, "gland": gland}
         with _plain_errors():
-            case = Case("study") if study is None else _only_case(Path(study))
+            case = Case("study") if study is None else _only_case(Path(study).expanduser())
             sources: Any = {name: _source(name, image) for name, image in given.items() if image is not None}
         return self.predict_case(replace(case, **sources))
 

@@ -19,6 +19,7 @@ from cspca.data.preparation import Preparation
 from cspca.data.repeats import choose_repeats
 from cspca.data.thumbnails import STUDIES_PER_SHEET, draw_repeats, draw_sheet
 from cspca.glands.shipped import ShippedFinder
+from cspca.runner.bundles import find_bundle
 
 _LABEL_NAMES = {1: "positive", 0: "negative", None: "unknown"}
 
@@ -74,7 +75,7 @@ def _needs(bundle: Path | None) -> tuple[Preparation, Gaps]:
         return Preparation(), Gaps(gland_finder=ShippedFinder())
     from cspca.weights import open_model  # Imports torch, which takes seconds.
 
-    weights = open_model(bundle)
+    weights = open_model(find_bundle(bundle))
     return weights.preparation, weights.gaps
 
 

@@ -29,7 +29,9 @@ def run(arguments: Namespace) -> int:
         raise InputError(f"{arguments.studies}: holds no studies; write them with `cspca stack`")
     bundles = sorted(path.parents[1] for path in arguments.bundles.absolute().glob("*/models/model.pt"))
     if not bundles:
-        raise InputError(f"{arguments.bundles}: holds no trained bundle")
+        raise InputError(
+            f"{arguments.bundles}: holds no bundle with a models/model.pt (no ensemble is served)"
+        )
     if not (arguments.app / "main.py").exists():
         shutil.copytree(template, arguments.app, dirs_exist_ok=True)
     for folder in ("model", "logs"):

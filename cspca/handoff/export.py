@@ -15,7 +15,7 @@ from cspca.handoff.bundle import bundle_network, head_tensors, own_network
 from cspca.handoff.runtime import runtime_files
 from cspca.networks.base import GLAND_FINDER
 from cspca.networks.design import designs_in
-from cspca.runner.bundles import BUNDLES
+from cspca.runner.bundles import BUNDLES, bundle_name
 from cspca.weights import BackboneWithin, TrainedModel, Weights
 
 _CONFIGS = ("train", "train_case_level", "inference", "evaluate", "metadata", "multi_gpu_train")
@@ -39,6 +39,8 @@ def export(
     """`network_config` defines a network of the user's own, where the training record does not."""
     if out.exists():
         raise InputError(f"{out} exists already; choose another name")
+    if (trained_by := model.provenance.bundle) != (name := bundle_name(model.bundle_root)):
+        raise InputError(f"{model}: was trained by {trained_by}, but {model.bundle_root} is {name}")
     described = {PROVENANCE: json.dumps(asdict(model.provenance), indent=2).encode()}
     content = (
         _head(model)

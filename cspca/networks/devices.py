@@ -27,7 +27,7 @@ def check_device(device: str | torch.device) -> None:
     try:
         ones = torch.ones(1, 1, 3, 3, 3, device=device)
         torch.conv3d(ones, ones).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         cards = nvidia_cards() if str(device).startswith("cuda") else []
         remedy = f" {what_to_install(cards[0])} Or add --device cpu." if cards else ""
         raise InputError(

@@ -13,6 +13,7 @@ from typing import Any
 
 from analysis.files import write_text, written_whole
 from analysis.folders import keep_aside
+from cspca.data.layouts.common import read_json
 from cspca.runner.bundles import BUNDLES
 
 _REFERENCE = re.compile(r"(?<!\w)@(\w+)")
@@ -27,15 +28,17 @@ def update_bundles(target: Path) -> Iterator[str]:
     for shipped in sorted(BUNDLES.iterdir()):
         copy = target / shipped.name
         listed = copy / _LIST
-        given = set(json.loads((listed if listed.exists() else _RELEASED).read_bytes()))
+        given = set(read_json(listed if listed.exists() else _RELEASED))
         files = {name: (shipped / name).read_bytes() for name in _shipped_files(shipped)}
-        now_given = set(given)
+        now_given = set()  # Not the earlier defaults too: a user may go back to one.
         for name, content in files.items():
             outcome = _update(copy, name, content, given)
             if outcome:
                 yield f"{copy / name}: {outcome}"
-            if not (outcome or "").startswith(_NOT_UPDATED):
-                now_given.update(marks(name, content).values())
+            offered = set(marks(name, content).values())
+            if (outcome or "").startswith(_NOT_UPDATED):
+                offered = given & {*offered, *marks(name, (copy / name).read_bytes()).values()}
+            now_given |= offered
         write_text(listed, json.dumps(sorted(now_given)))
 
 
@@ -68,6 +71,9 @@ def _update(copy: Path, name: str, new: bytes, given: set[str]) -> str | None:
     ours, theirs = _config(name, new), _config(name, old)
     edits = {key: theirs[key] for key in edited if key in theirs}
     changed_by_both = {key for key in edited if key in new_marks and new_marks[key] not in given}
+    # A part that the user took out, with every reference to it, stays out.
+    removed = _references(ours) - _references(ours | edits) - theirs.keys()
+    ours = {key: part for key, part in ours.items() if key not in removed}
     if not (ours and theirs) or _clashes(ours, edits, changed_by_both):
         _write(beside := path.with_name(f"{path.name}.new"), new)
         return f"{_NOT_UPDATED}, as your edits do not fit. It still works; the new one is {beside.name}"
@@ -81,12 +87,16 @@ def _update(copy: Path, name: str, new: bytes, given: set[str]) -> str | None:
 def _clashes(shipped: dict[str, Any], edits: dict[str, Any], changed_by_both: set[str]) -> bool:
     """A setting fits whatever became of its default. Wiring must be unchanged here, and still connect."""
     merged = shipped | edits
-    used = set(_REFERENCE.findall(json.dumps(merged)))
+    used = _references(merged)
     return (
         any(not (_is_setting(shipped[key]) and _is_setting(edits[key])) for key in changed_by_both)
         or any(key not in used and not key.startswith(("_desc", "imports")) for key in edits.keys() - shipped)
         or not used <= merged.keys()
     )
+
+
+def _references(config: dict[str, Any]) -> set[str]:
+    return set(_REFERENCE.findall(json.dumps(config)))
 
 
 def _config(name: str, content: bytes) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from analysis.errors import InputError
 from analysis.files import write_json, written_whole
 from analysis.verdict import EVEN_ODDS, Decision
 from cspca.data.digests import text_digest
+from cspca.data.layouts.common import read_json
 from cspca.weights.file import Weights, keep_a_copy
 from cspca.weights.model import ENSEMBLE_LIST, TrainedModel
 from cspca.weights.provenance import Provenance
@@ -81,7 +82,7 @@ class Ensemble(TrainedModel):
             trained=sorted({key for record in records for key in record.trained}),
             tuned=sorted({key for record in records for key in record.tuned}),
             tune_scores={},
-            calibrated=self.stored.get("calibrated", []),
+            calibrated=self._calibrated,
             folds=[
                 sorted(set().union(*fold))
                 for fold in zip_longest(*(each.folds for each in records), fillvalue=[])
@@ -103,7 +104,8 @@ class Ensemble(TrainedModel):
         return self.models_dir / "records" / f"ensemble-{self._digest('sha256')}.json"
 
     def save_calibration(self, calibration: dict[str, Any], calibrated: list[str]) -> None:
-        write_json(self.calibration_path, {"calibration": calibration, "calibrated": calibrated})
+        write_json(self._patients_path(calibration), calibrated)
+        write_json(self.calibration_path, {"calibration": calibration})
         for stale in ("stored", "provenance"):
             vars(self).pop(stale, None)
 
@@ -138,12 +140,17 @@ class Ensemble(TrainedModel):
 
     @cached_property
     def stored(self) -> Mapping[str, Any]:
-        """Its calibration, and who set it, if it has one."""
-        path = self.calibration_path
-        try:
-            return json.loads(path.read_bytes()) if path.exists() else {}
-        except ValueError as error:
-            raise InputError(f"{path}: this calibration is damaged; move it away ({error})") from error
+        """What its `calibration_path` holds, if anything."""
+        return read_json(self.calibration_path) if self.calibration_path.exists() else {}
+
+    def _patients_path(self, calibration: dict[str, Any]) -> Path:
+        """Who set a calibration is kept apart from it, since a container takes in the calibration's file."""
+        return self.models_dir / "records" / f"calibrated-{text_digest(json.dumps(calibration))}.json"
+
+    @property
+    def _calibrated(self) -> list[str]:
+        path = self._patients_path(self.stored.get("calibration", {}))
+        return read_json(path) if path.exists() else self.stored.get("calibrated", [])  # As releases had it.
 
     @property
     def _threshold(self) -> float | None:
@@ -161,10 +168,12 @@ class Ensemble(TrainedModel):
 def open_model(bundle_root: str | Path, files: Any = None, flip: bool = False) -> TrainedModel:
     """The bundle's own model, or that of `files` as `weights_files` reads them."""
     own = Weights(bundle_root)
-    paths, list_path = [own.path] if files is None else weights_files(files), own.models_dir / ENSEMBLE_LIST
-    if files is None and not own.path.exists() and list_path.exists():
-        listing = json.loads(list_path.read_bytes())
+    if files is None and (listing := own.stored_ensemble):
         paths, flip = [own.models_dir / name for name in listing["members"]], flip or listing["flip"]
+        if absent := [path for path in paths if not path.is_file()]:
+            raise InputError(f"{absent[0]}: this member of the ensemble is gone; attach its export again")
+    else:
+        paths = [own.path] if files is None else weights_files(files)
     members = [Weights(bundle_root, path) for path in paths]
     return Ensemble(bundle_root, members, flip) if flip or len(members) > 1 else members[0]
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import json
 import logging
 import shutil
 import tempfile
@@ -21,6 +20,7 @@ from torch import Tensor
 from analysis.errors import InputError
 from analysis.files import writing, written_whole
 from analysis.folders import LOCK
+from cspca.data.layouts.common import read_json
 from cspca.networks import BACKBONES, DEFAULT_BACKBONE, Network
 from cspca.networks.base import GLAND_FINDER, weights_digest
 from cspca.networks.design import AdoptedName, designs_in
@@ -50,9 +50,20 @@ class Weights(TrainedModel):
     def members(self) -> list["Weights"]:
         return [self]
 
+    @property
+    def stored_ensemble(self) -> dict[str, Any] | None:
+        """The bundle's `ensemble.json`, if it stands in for this file."""
+        listed = self.models_dir / ENSEMBLE_LIST
+        if self.path != self.models_dir / "model.pt" or self.path.exists() or not listed.exists():
+            return None
+        listing = read_json(listed)
+        if not (isinstance(listing, dict) and listing.keys() >= {"members", "flip", "demo"}):
+            raise InputError(f"{listed}: was not written by cspca; move it away")
+        return listing
+
     @cached_property
     def state(self) -> dict[str, Tensor]:
-        if not self.path.is_file() and (self.models_dir / ENSEMBLE_LIST).exists():
+        if self.stored_ensemble:
             raise InputError(
                 f"{self.bundle_root}: holds an ensemble, and this needs one model. Name one of the files in "
                 f"{self.models_dir / 'members'}, as with --backbone_file or --weights_file"
@@ -148,15 +159,14 @@ class Weights(TrainedModel):
                 raise InputError(f"{error}. To train anew, move the file away") from error
 
     def refuse_demo_over_real(self, demo: bool) -> None:
-        stored = self.path if self.path.exists() else self.models_dir / ENSEMBLE_LIST
-        if not demo or not stored.exists():
+        if not demo:
             return
-        is_file = stored == self.path
-        if not (
-            Weights(self.bundle_root, stored).provenance.demo
-            if is_file
-            else json.loads(stored.read_bytes())["demo"]
-        ):
+        if listing := self.stored_ensemble:
+            stored, is_real = self.models_dir / ENSEMBLE_LIST, not listing["demo"]
+        else:
+            stored = self.path
+            is_real = stored.exists() and not Weights(self.bundle_root, stored).provenance.demo
+        if is_real:
             raise InputError(
                 f"{stored} was trained on real scans, and the demo never replaces it. Run the demo in a "
                 "copy of the bundles (`cspca init DIR`), or move the file away"

@@ -9,6 +9,7 @@ from typing import Any, Self
 from analysis.files import write_json
 from cspca.data.cohort import PreparedCase
 from cspca.data.digests import text_digest
+from cspca.data.layouts.common import read_json
 from cspca.data.manifest import Case
 
 
@@ -57,7 +58,7 @@ class TrainingRecord:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls(**json.loads(path.read_text(encoding="utf-8")))
+        return cls(**read_json(path))
 
 
 def cohort_digest(cases: Iterable[Case]) -> str:

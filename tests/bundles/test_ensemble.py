@@ -1,3 +1,4 @@
+import json
 import shutil
 from contextlib import chdir
 from dataclasses import replace
@@ -18,7 +19,7 @@ from cspca.cli import main
 from cspca.handoff.calibrate import calibrate, weights_of
 from cspca.networks.base import weights_digest
 from cspca.weights import Weights
-from cspca.weights.ensemble import weights_files
+from cspca.weights.ensemble import open_model, weights_files
 from cspca.workflows.averaging import Averaging, choose_weights
 from tests.bundles.site import edited_copy, passed_off_as_real, refused, table
 
@@ -248,3 +249,38 @@ def test_an_exported_ensemble_becomes_the_receivers_own_model(site, fresh, pair,
     assert dict(received.cases["score"]) == dict(sent.cases["score"])
     with pytest.raises(InputError, match="holds an ensemble"):
         _ = Weights(bundle).provenance
+
+
+@pytest.fixture
+def installed(site):
+    """A bundle whose own model is an ensemble."""
+    bundle = site.folder / "bundles/backbone_a2"
+    open_model(bundle, [another(site, "backbone_a2", name) for name in "ab"]).install()
+    return bundle
+
+
+def test_who_calibrated_an_ensemble_stays_out_of_a_container_and_outlasts_attaching(installed, tmp_path):
+    open_model(installed).save_calibration({"threshold": 0.25}, ["a patient"])
+    (taken_in,) = installed.glob("models/records/ensemble-*.json")
+    assert json.loads(taken_in.read_bytes()) == {"calibration": {"threshold": 0.25}}
+    assert main(["export", str(installed), f"--out={tmp_path / 'all.zip'}"]) == 0
+    assert main(["attach", str(tmp_path / "all.zip"), f"--bundle={installed}"]) == 0
+    assert open_model(installed).record.calibrated == ["a patient"]
+    taken_in.write_text(json.dumps({"calibration": {"threshold": 0.5}, "calibrated": ["as released"]}))
+    assert open_model(installed).record.calibrated == ["as released"]
+
+
+def test_a_damaged_ensemble_is_named(installed):
+    next(installed.glob("models/members/*")).unlink()
+    with pytest.raises(InputError, match="member of the ensemble is gone"):
+        open_model(installed)
+    for text in ("{", "[]", "{}"):
+        (installed / "models/ensemble.json").write_text(text)
+        with pytest.raises(InputError, match=r"ensemble\.json"):
+            open_model(installed)
+
+
+def test_another_bundles_weights_are_not_exported_with_these_configs(site, tmp_path, capsys):
+    words = [str(site.folder / "bundles/backbone_a2"), f"--weights_file={site.model('p2a_refine')}"]
+    assert main(["export", *words, f"--out={tmp_path / 'mixed.zip'}"]) == 1
+    assert "was trained by p2a_refine" in capsys.readouterr().err

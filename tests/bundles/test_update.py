@@ -86,3 +86,23 @@ def test_update_needs_a_copy_and_a_copy_needs_update(fresh, tmp_path, capsys):
     for words, cause in ([tmp_path / "none", "--update"], "no bundles"), ([fresh.folder], "add --update"):
         assert main(["init", *map(str, words)]) == 1
         assert cause in capsys.readouterr().err
+
+
+def test_going_back_to_an_earlier_default_is_an_edit(fresh, later):
+    config = fresh.folder / "bundles" / CONFIG
+    earlier = json.loads(config.read_bytes())["seed"]
+    update(fresh)
+    edit(config, seed=earlier)
+    update(fresh)
+    assert json.loads(config.read_bytes())["seed"] == earlier != 1
+
+
+def test_a_part_that_was_taken_out_with_its_uses_stays_out(fresh, later):
+    edit(later / CONFIG, loss=DICE, smoothing=0)
+    config = update(fresh) / CONFIG
+    own = json.loads(config.read_bytes()) | {"loss": {"_target_": "DiceLoss"}}
+    del own["smoothing"]
+    config.write_text(json.dumps(own))
+    edit(later / CONFIG, seed=2)
+    update(fresh)
+    assert json.loads(config.read_bytes()) == own | {"seed": 2}

@@ -96,7 +96,7 @@ def test_dry_run_needs_neither_torch_nor_dask_and_writes_nothing(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert 'pip install ".[study]"' in done.stderr
+    assert 'pip install "cspca[study]"' in done.stderr
     assert not list(tmp_path.iterdir())
 
 
