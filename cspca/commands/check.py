@@ -4,7 +4,6 @@ import argparse
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 
 import pandas as pd
@@ -13,7 +12,7 @@ from analysis.errors import InputError
 from analysis.files import read_table, write_table
 from cspca.data.cohort import PreparedCase, prepare_cohort, repeated_scans
 from cspca.data.dataset import read_dataset
-from cspca.data.dicom.series import list_series
+from cspca.data.dicom.series import recent_series
 from cspca.data.gaps import Gaps
 from cspca.data.preparation import Preparation
 from cspca.data.repeats import choose_repeats
@@ -51,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
             pictures=arguments.out,
         )
         _draw_sheets(arguments.out, results)
-    catalogue = lru_cache(maxsize=4)(list_series)
+    catalogue = recent_series()
     repeats = [
         each for result in results if not result.path for each in choose_repeats(result.case, catalogue)[1]
     ]

@@ -2,14 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 from pathlib import Path
 
 from tqdm import tqdm
 
 from analysis.errors import InputError
 from cspca.data.dataset import load_dataset
-from cspca.data.dicom.series import Catalogue, list_series
+from cspca.data.dicom.series import Catalogue, recent_series
 from cspca.data.images import read_volume
 from cspca.data.manifest import Case
 from cspca.data.reading import t2w_source
@@ -31,7 +30,7 @@ def run(arguments: Namespace) -> int:
     paths = [out / f"{case.case_id}.nii.gz" for case in cases]
     if taken := [path for path in paths if path.exists()]:
         raise InputError(f"{taken[0]} exists, and may have been corrected by hand; choose another --out")
-    catalogue = lru_cache(maxsize=4)(list_series)
+    catalogue = recent_series()
     failed = 0
     with ThreadPoolExecutor(_WORKERS) as pool:
         reasons = pool.map(_write_zones, cases, paths, [catalogue] * len(cases))

@@ -4,13 +4,12 @@ import argparse
 import logging
 import tempfile
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
 from analysis.errors import InputError
 from analysis.files import write_table
 from cspca.data.dataset import index_cases
-from cspca.data.dicom.series import list_series
+from cspca.data.dicom.series import recent_series
 from cspca.data.manifest import Case, manifest_table
 from cspca.data.repeats import RULES, Repeat, choose_repeats
 from cspca.data.sources import EITHER, Source
@@ -76,7 +75,7 @@ def _with_masks(cases: list[Case], mask: str, pattern: str) -> list[Case]:
 
 
 def _settled(cases: list[Case], rule: str | None) -> tuple[list[Case], list[Repeat]]:
-    catalogue = lru_cache(maxsize=4)(list_series)
+    catalogue = recent_series()
     results = [
         choose_repeats(case, catalogue, rule)
         if any(EITHER in source.series for source in case.sources.values())

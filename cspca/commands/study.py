@@ -4,12 +4,12 @@ import shutil
 import uuid
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from analysis.errors import InputError
+from analysis.optional import require_extra
 from cspca.data.memo import FileMemo
 from cspca.runner.bundles import BUNDLES
 from cspca.study.cohorts import Cohort
@@ -81,8 +81,8 @@ def _check_options(arguments: Namespace) -> None:
         raise InputError(f"--workers must be at least 1, not {arguments.workers}")
     if not 0 <= arguments.feature_cache_gb < math.inf:
         raise InputError(f"--feature_cache_gb must be 0 or more, not {arguments.feature_cache_gb}")
-    if not arguments.dry_run and not all(map(find_spec, ("distributed", "cryptography"))):
-        raise InputError('a study needs Dask: pip install "cspca[study]"')
+    if not arguments.dry_run:
+        require_extra("study", "cspca study", "distributed", "cryptography")
 
 
 def _with_data(plan: Plan, arguments: Namespace, out: Path, memo: FileMemo) -> Plan:

@@ -5,10 +5,9 @@ import time
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from datetime import date
-from importlib.util import find_spec
 from pathlib import Path
 
-from analysis.errors import InputError
+from analysis.optional import require_extra
 from cspca.deploy.ledger import open_ledger
 from cspca.deploy.options import add_model_arguments, load_model
 
@@ -30,8 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    if not all(map(find_spec, ("dicomweb_client", "highdicom"))):
-        raise InputError("cspca watch needs two more packages: pip install dicomweb-client highdicom")
+    require_extra("dicom", "cspca watch", "dicomweb_client", "highdicom")
     from cspca.deploy.archive import Archive
     from cspca.deploy.watcher import Rules, Watcher
 

@@ -62,8 +62,8 @@ def _ensemble(path: Path, folder: Path, members: dict[str, bytes], stated: Prove
     listing = json.loads(listed)
     states = (_tensors(members[models_member(name, file)]) for file in listing["members"])
     ensemble = Ensemble(folder, [_received(path, folder, state) for state in states], bool(listing["flip"]))
-    if "calibration" in stated.extras:
-        ensemble.stored = {"calibration": stated.extras["calibration"]}
+    if stated.calibration:
+        ensemble.stored = {"calibration": stated.calibration}
     return ensemble
 
 

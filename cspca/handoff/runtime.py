@@ -41,7 +41,7 @@ from your own site and run `python -m cspca.cli calibrate RUN --bundle bundles/{
 def runtime_files(provenance: Provenance) -> dict[str, bytes]:
     """Every member of the export but its bundles."""
     demo = " These weights were trained on phantoms." if provenance.demo else ""
-    needed = requirements(["dicom", *provenance.extras.get("needs", ())])
+    needed = requirements(["dicom", *provenance.needs])
     texts = {
         "README.md": _INSTRUCTIONS.format(bundle=provenance.bundle, demo=demo),
         "requirements.txt": _lines(needed),

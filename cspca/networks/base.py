@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -79,6 +79,19 @@ class Backbone(Network):
         features = self.features(image)
         coarse = self.coarse_logits(features) if with_coarse else []
         return [features.logits, *coarse] if coarse else features.logits
+
+
+class OnFrozenBackbone(Network):
+    """What a head's network builds on: a backbone that neither learns nor leaves evaluation mode."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__()
+        self.backbone = backbone.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.backbone.eval()
+        return self
 
 
 def weights_digest(state: Mapping[str, Tensor], prefix: str = "") -> str:

@@ -1,13 +1,11 @@
 """P2b: a small head that predicts a region's contrasts and class from a frozen backbone's features."""
 
-from typing import Self
-
 import torch
 from torch import Tensor, nn
 
 from analysis.errors import InputError
 from analysis.evidence import CLASSES, TARGETS, VARIANTS
-from cspca.networks.base import Backbone, Network
+from cspca.networks.base import Backbone, OnFrozenBackbone
 
 DEFAULT_VARIANT = "context_aware"
 GEOMETRY_WIDTH = 11
@@ -80,18 +78,12 @@ def _evidence_log_odds(outputs: Tensor) -> Tensor:
     return logits[:, 1:].logsumexp(1) - logits[:, 0]
 
 
-class EvidenceNetwork(Network):
+class EvidenceNetwork(OnFrozenBackbone):
     """Called on an image, it is the backbone. The head works on regions: see `cspca.evidence`."""
 
     def __init__(self, backbone: Backbone, variant: str = DEFAULT_VARIANT) -> None:
-        super().__init__()
-        self.backbone = backbone.requires_grad_(False).eval()
+        super().__init__(backbone)
         self.head = EvidenceHead(backbone.feature_channels[1], variant)
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self.backbone.eval()
-        return self
 
     def forward(self, image: Tensor) -> Tensor:
         return self.backbone(image)

@@ -1,13 +1,12 @@
 """P2a: a small head that adds a residual to a frozen backbone's logits."""
 
 from collections.abc import Callable
-from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cspca.networks.base import Backbone, Features, Network
+from cspca.networks.base import Backbone, Features, OnFrozenBackbone
 from cspca.networks.enlarged import convolve_enlarged
 from cspca.networks.layers import Float32Conv, convolve, instance_norm, pointwise
 
@@ -37,17 +36,11 @@ class RefinementHead(nn.Module):
         return residual
 
 
-class RefinedNetwork(Network):
+class RefinedNetwork(OnFrozenBackbone):
     def __init__(self, backbone: Backbone) -> None:
-        super().__init__()
-        self.backbone = backbone.requires_grad_(False).eval()
+        super().__init__(backbone)
         self.head = RefinementHead(backbone.feature_channels)
         self.feature_cache: Callable[[Backbone, Tensor], Features] | None = None
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self.backbone.eval()
-        return self
 
     def _features(self, image: Tensor) -> Features:
         cache = self.feature_cache

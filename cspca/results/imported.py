@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from analysis.run_header import IMPORTED, RunHeader
 from analysis.run_writer import RunWriter
 from cspca.data.case_info import case_info
 from cspca.data.dataset import load_dataset
-from cspca.data.dicom.series import list_series
+from cspca.data.dicom.series import recent_series
 from cspca.data.gaps import Gaps
 from cspca.data.geometry import upright
 from cspca.data.maps import find_maps, read_map
@@ -43,7 +42,7 @@ def import_maps(
     model = name or "Imported detector"  # Not the folder's name, which may be a person's.
     header = RunHeader(kind=IMPORTED, model=model, threshold=threshold, lowest_threshold=lowest)
     writer = RunWriter(out, out, header, viewer)
-    catalogue = lru_cache(maxsize=4)(list_series)  # A study's sequences often share one archive.
+    catalogue = recent_series()
     for case in tqdm(cases, desc="Importing", unit="study", disable=None):
         try:
             images = read_study(case, catalogue, Gaps(gland_finder=ShippedFinder()))

@@ -1,13 +1,12 @@
 """Fitting the handlers that MONAI's `--tracking mlflow` adds to these configs."""
 
 import os
-from importlib.util import find_spec
 from pathlib import Path
 
 from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
 from monai.utils import path_to_sqlite_uri
 
-from analysis.errors import InputError
+from analysis.optional import require_extra
 from cspca.runner.config import RunningConfig
 
 _DEFAULTS: dict = DEFAULT_MLFLOW_SETTINGS["configs"]  # type: ignore[assignment]
@@ -18,8 +17,7 @@ def fit_tracking(config: RunningConfig) -> None:
     content = config.content
     if "tracking_uri" not in content:
         return
-    if find_spec("mlflow") is None:
-        raise InputError('--tracking needs MLflow. Install it with: pip install "cspca[tracking]"')
+    require_extra("tracking", "--tracking", "mlflow")
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # It would report its use to its makers.
     mended: dict[str, object] = {"save_execute_config": None}  # It would upload local paths.
     if content["tracking_uri"] == _DEFAULTS["tracking_uri"]:

@@ -4,7 +4,6 @@ A copy lists a short hash of each part that it was given: a config's top-level e
 A part without its hash on that list is the user's.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 
 from analysis.files import write_text, written_whole
 from analysis.folders import keep_aside
+from cspca.data.digests import text_digest
 from cspca.data.layouts.common import read_json
 from cspca.runner.bundles import BUNDLES
 
@@ -45,10 +45,7 @@ def update_bundles(target: Path) -> Iterator[str]:
 def marks(name: str, content: bytes) -> dict[str, str]:
     """The hash of each part of a bundle's file, whatever its spacing and line ends."""
     parts = _config(name, content) or {"": content.decode(errors="replace").split()}
-    return {
-        key: hashlib.sha256(json.dumps([name, key, part]).encode()).hexdigest()[:10]
-        for key, part in parts.items()
-    }
+    return {key: text_digest(json.dumps([name, key, part]))[:10] for key, part in parts.items()}
 
 
 def _shipped_files(bundle: Path) -> list[str]:

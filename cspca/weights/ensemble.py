@@ -53,15 +53,16 @@ class Ensemble(TrainedModel):
     def provenance(self) -> Provenance:
         parts = [member.provenance for member in self.members]
         extras: dict[str, Any] = {"ensemble": {"size": len(parts), "flip": self.flip}}
-        if all("bare_threshold" in part.extras for part in parts):
-            extras["bare_threshold"] = statistics.mean([part.extras["bare_threshold"] for part in parts])
-        if needs := {need for part in parts for need in part.extras.get("needs", ())}:
+        bare = [part.bare_threshold for part in parts if part.bare_threshold is not None]
+        if len(bare) == len(parts):
+            extras["bare_threshold"] = statistics.mean(bare)
+        if needs := {need for part in parts for need in part.needs}:
             extras["needs"] = sorted(needs)
-        if self.stored:
-            extras["calibration"] = self.stored["calibration"]
-        return replace(
+        whole = replace(
             parts[0],
-            threshold=EVEN_ODDS if self._threshold is None else self._threshold,
+            threshold=EVEN_ODDS
+            if self._calibrated_alone
+            else statistics.mean([part.threshold for part in parts]),
             demo=any(part.demo for part in parts),
             modality_dropout=min(part.modality_dropout for part in parts),
             seed=_common([part.seed for part in parts]),
@@ -72,6 +73,7 @@ class Ensemble(TrainedModel):
             backbone_sha256=self._digest("backbone_sha256"),
             extras=extras,
         )
+        return whole.calibrated(self.stored["calibration"]) if self.stored else whole
 
     @property
     def record(self) -> TrainingRecord:
@@ -82,7 +84,7 @@ class Ensemble(TrainedModel):
             trained=sorted({key for record in records for key in record.trained}),
             tuned=sorted({key for record in records for key in record.tuned}),
             tune_scores={},
-            calibrated=self._calibrated,
+            calibrated=self._calibrated_on,
             folds=[
                 sorted(set().union(*fold))
                 for fold in zip_longest(*(each.folds for each in records), fillvalue=[])
@@ -90,8 +92,7 @@ class Ensemble(TrainedModel):
         )
 
     def decision(self, threshold: float | None = None) -> Decision:
-        if threshold is None and self._threshold is None:
-            member = next(member for member in self.members if "calibration" in member.provenance.extras)
+        if threshold is None and (member := self._calibrated_alone):
             raise InputError(
                 f"the threshold of {member} ({member.provenance.threshold:.6g}) was set for that model "
                 f"alone, and does not hold for {self}. Give --threshold {EVEN_ODDS}; `cspca calibrate` "
@@ -148,21 +149,15 @@ class Ensemble(TrainedModel):
         return self.models_dir / "records" / f"calibrated-{text_digest(json.dumps(calibration))}.json"
 
     @property
-    def _calibrated(self) -> list[str]:
+    def _calibrated_on(self) -> list[str]:
         path = self._patients_path(self.stored.get("calibration", {}))
         return read_json(path) if path.exists() else self.stored.get("calibrated", [])  # As releases had it.
 
     @property
-    def _threshold(self) -> float | None:
-        """Its own calibration's, else the mean of its members', if none of them is calibrated."""
-        if self.stored:
-            return self.stored["calibration"]["threshold"]
-        parts = [member.provenance for member in self.members]
-        return (
-            None
-            if any("calibration" in part.extras for part in parts)
-            else statistics.mean([part.threshold for part in parts])
-        )
+    def _calibrated_alone(self) -> Weights | None:
+        """A member whose threshold does not hold for the whole, unless that has a calibration too."""
+        calibrated = (member for member in self.members if member.provenance.calibration)
+        return None if self.stored else next(calibrated, None)
 
 
 def open_model(bundle_root: str | Path, files: Any = None, flip: bool = False) -> TrainedModel:

@@ -1,6 +1,5 @@
 """A bundle's weights on disk: checked when read, and never lost when replaced."""
 
-import hashlib
 import io
 import logging
 import shutil
@@ -20,6 +19,7 @@ from torch import Tensor
 from analysis.errors import InputError
 from analysis.files import writing, written_whole
 from analysis.folders import LOCK
+from cspca.data.digests import content_digest
 from cspca.data.layouts.common import read_json
 from cspca.networks import BACKBONES, DEFAULT_BACKBONE, Network
 from cspca.networks.base import GLAND_FINDER, weights_digest
@@ -214,8 +214,7 @@ class Weights(TrainedModel):
         return self.path
 
     def save_calibration(self, calibration: dict[str, Any], calibrated: list[str]) -> None:
-        extras = self.provenance.extras | {"calibration": calibration}
-        provenance = replace(self.provenance, threshold=calibration["threshold"], extras=extras)
+        provenance = self.provenance.calibrated(calibration)
         with self.held() as stored:
             if stored is None or stored.provenance.sha256 != provenance.sha256:
                 raise InputError(f"{self.path}: was replaced meanwhile; evaluate the new weights first")
@@ -229,7 +228,7 @@ class Weights(TrainedModel):
 def keep_a_copy(path: Path, models_dir: Path) -> None:
     """Put a file that is about to be replaced into `earlier`."""
     written = datetime.fromtimestamp(path.stat().st_mtime)
-    content = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+    content = content_digest(path)[:12]
     # Not .pt: MONAI Label would offer every such file as a model.
     suffix = ".pth" if path.suffix == ".pt" else path.suffix
     copy = models_dir / "earlier" / f"{written:%Y%m%d-%H%M%S}-{content}{suffix}"

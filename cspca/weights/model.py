@@ -94,11 +94,6 @@ class TrainedModel(ABC):
         return stored if threshold is None else replace(stored, threshold=threshold)
 
     @property
-    def bare_threshold(self) -> float | None:
-        """The backbone's own, if a head has one of its own too. Otherwise the two share one."""
-        return self.provenance.extras.get("bare_threshold")
-
-    @property
     def shift_references(self) -> list[dict[str, Any]]:
         """What each member's training scans were like. Its tune scores say nothing of an average's."""
         stored = filter(None, (member.provenance.extras.get("shift") for member in self.members))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -52,6 +52,26 @@ class Provenance:
     @property
     def has_head(self) -> bool:
         return self.sha256 != self.backbone_sha256
+
+    @property
+    def calibration(self) -> dict[str, Any] | None:
+        """How a site set the threshold, if one has."""
+        return self.extras.get("calibration")
+
+    def calibrated(self, calibration: dict[str, Any]) -> Self:
+        return replace(
+            self, threshold=calibration["threshold"], extras=self.extras | {"calibration": calibration}
+        )
+
+    @property
+    def bare_threshold(self) -> float | None:
+        """The backbone's own, if a head has one of its own too. Otherwise the two share one."""
+        return self.extras.get("bare_threshold")
+
+    @property
+    def needs(self) -> list[str]:
+        """The extras of cspca without which these weights cannot run."""
+        return self.extras.get("needs", [])
 
     @property
     def title(self) -> str:

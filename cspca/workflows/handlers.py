@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from importlib.util import find_spec
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from tqdm import tqdm
 
 from analysis.errors import InputError
 from analysis.files import write_table, written_whole
+from analysis.optional import require_extra
 from cspca.workflows import ranks
 from cspca.workflows.selection import Selection
 from cspca.workflows.settings import flag
@@ -154,8 +154,7 @@ def tensorboard(enabled: Any, output_dir: Path) -> Any:
     """MONAI's handler, on the one rank that logs; else nothing."""
     if not flag("tensorboard", enabled) or ranks.rank():
         return None
-    if find_spec("tensorboard") is None:
-        raise InputError("--tensorboard needs TensorBoard. Install it with: pip install tensorboard")
+    require_extra("tracking", "--tensorboard", "tensorboard")
     log_dir = str(output_dir / "tensorboard")
     return TensorBoardStatsHandler(log_dir=log_dir, tag_name="step_loss", output_transform=itemgetter("loss"))
 

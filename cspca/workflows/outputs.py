@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tqdm import tqdm
 from analysis import shift
 from analysis.errors import InputError
 from analysis.files import write_table
+from analysis.optional import require_extra
 from analysis.run_folder import CALIBRATED, TRAINED, TUNED, case_folder
 from analysis.run_header import EVALUATION, IDEAL, RunHeader, library_versions
 from analysis.run_writer import CaseInfo, RunWriter
@@ -23,7 +24,7 @@ from cspca.data.case_info import case_info
 from cspca.data.cohort import PreparedCase
 from cspca.data.manifest import Case
 from cspca.glands.zones import with_zones
-from cspca.results.dicom import require_highdicom, write_dicom
+from cspca.results.dicom import write_dicom
 from cspca.runner.config import RunningConfig
 from cspca.runner.described import described_config
 from cspca.weights import TrainedModel, Weights
@@ -41,39 +42,31 @@ def run_threshold(weights: TrainedModel, threshold: Any) -> float:
     return weights.decision(given).threshold
 
 
+@dataclass(eq=False)
 class RunFolder:
     """`kind` is "inference" or "evaluation". A null `threshold` means the one stored with the weights."""
 
-    writer: RunWriter
-    variant: str | None = None
+    kind: str
+    output_dir: Path
+    weights: TrainedModel
+    cohort: RunCohort
+    threshold: float | None
+    settings: dict[str, Any]
+    scenario: str = "ideal"
+    dicom_output: Any = False
+    viewer: Any = True
 
-    def __init__(
-        self,
-        kind: str,
-        output_dir: Path,
-        weights: TrainedModel,
-        cohort: RunCohort,
-        threshold: float | None,
-        settings: dict[str, Any],
-        scenario: str = "ideal",
-        dicom_output: Any = False,
-        viewer: Any = True,
-    ) -> None:
+    def __post_init__(self) -> None:
         self.config = RunningConfig.find()
-        self.kind = kind
-        self.output_dir = output_dir
-        self.weights = weights
-        self.cohort = cohort
-        self.settings = settings
-        self.scenario = scenario
-        self.viewer = flag("viewer", viewer)
-        self.dicom_output = flag("dicom_output", dicom_output)
+        self.viewer = flag("viewer", self.viewer)
+        self.dicom_output = flag("dicom_output", self.dicom_output)
         if self.dicom_output:
-            require_highdicom()
+            require_extra("dicom", "DICOM output", "highdicom")
+        self.variant: str | None = None
         self.without_dicom: list[str] = []
         self.statistics: list[dict[str, float]] = []
-        self.decision = weights.decision(run_threshold(weights, threshold))
-        self.bare_threshold = weights.bare_threshold if threshold is None else None
+        self.decision = self.weights.decision(run_threshold(self.weights, self.threshold))
+        self.bare_threshold = self.weights.provenance.bare_threshold if self.threshold is None else None
 
     def start(self) -> None:
         if self.weights.is_average:

@@ -106,7 +106,7 @@ class Selection:
     @property
     def threshold(self) -> float | None:
         """That of the kept epoch, unless the tune set is too small to give one."""
-        return None if np.isnan(threshold := self.history[self.epoch]["threshold"]) else threshold
+        return None if np.isnan(threshold := self.history[self.epoch].get("threshold", np.nan)) else threshold
 
     def _evaluate(self) -> None:
         ranks.share_buffers(self.evaluator.network)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
@@ -40,46 +40,35 @@ logger = logging.getLogger(__name__)
 _LOG_FILES = ("metrics.csv", "curves.png", "samples.png", "splits.csv", "training.json")
 
 
+@dataclass(eq=False)
 class Training:
     """`bundle` and `architecture` name what is trained. A head also gives its `backbone`'s weights.
 
     `start_from` is the weights being fine-tuned, if any. A null `threshold` is set on the tune set.
     """
 
-    def __init__(
-        self,
-        bundle: str,
-        architecture: str,
-        output_dir: Path,
-        destination: Weights,
-        cohort: TrainingCohort,
-        selection: Selection,
-        settings: SimpleNamespace,
-        seed: int,
-        threshold: float | None,
-        min_volume_mm3: float,
-        modality_dropout: float,
-        backbone: Weights | None = None,
-        start_from: Weights | None = None,
-    ) -> None:
+    bundle: str
+    architecture: str
+    output_dir: Path
+    destination: Weights
+    cohort: TrainingCohort
+    selection: Selection
+    settings: SimpleNamespace
+    seed: int
+    threshold: float | None
+    min_volume_mm3: float
+    modality_dropout: float
+    backbone: Weights | None = None
+    start_from: Weights | None = None
+
+    def __post_init__(self) -> None:
         self.config = RunningConfig.find()
-        refuse_idle_recipes(self.config, settings.recipe)
-        self.bundle = bundle
-        self.architecture = architecture
-        self.output_dir = output_dir
-        self.destination = destination
-        self.cohort = cohort
-        self.selection = selection
-        self.settings = settings
-        self.seed = seed
-        self.threshold = threshold
-        self.min_volume_mm3 = number_from("min_volume_mm3", min_volume_mm3, 0)
-        self.modality_dropout = modality_dropout
-        self.backbone = backbone
-        self.base = start_from or backbone
-        self.demo = cohort.phantom or (self.base is not None and self.base.provenance.demo)
+        refuse_idle_recipes(self.config, self.settings.recipe)
+        self.min_volume_mm3 = number_from("min_volume_mm3", self.min_volume_mm3, 0)
+        self.base = self.start_from or self.backbone
+        self.demo = self.cohort.phantom or (self.base is not None and self.base.provenance.demo)
         self.processes = ranks.count()
-        self.checkpoint = output_dir / f"checkpoint-{self._fingerprint()}.pth"
+        self.checkpoint = self.output_dir / f"checkpoint-{self._fingerprint()}.pth"
 
     @ranks.once
     def start(self) -> None:
@@ -238,20 +227,14 @@ class Training:
         self, provenance: Provenance, record: TrainingRecord, stored: Weights | None
     ) -> tuple[Provenance, TrainingRecord]:
         """A site's calibration holds as long as the weights are unchanged. It may be newer than this run."""
-        calibrated = [
-            each
-            for each in (stored, self.base)
-            if each and each.provenance.bundle == self.bundle and "calibration" in each.provenance.extras
-        ]
-        for earlier in calibrated:
-            if earlier.provenance.sha256 == provenance.sha256:
-                extras = provenance.extras | {"calibration": earlier.provenance.extras["calibration"]}
-                patients = earlier.record.calibrated if earlier.record else []
-                threshold = earlier.provenance.threshold
-                return replace(provenance, threshold=threshold, extras=extras), replace(
-                    record, calibrated=patients
-                )
-        if calibrated:
+        is_dropped = False
+        for earlier in filter(None, (stored, self.base)):
+            if earlier.provenance.bundle == self.bundle and (calibration := earlier.provenance.calibration):
+                if earlier.provenance.sha256 == provenance.sha256:
+                    patients = earlier.record.calibrated if earlier.record else []
+                    return provenance.calibrated(calibration), replace(record, calibrated=patients)
+                is_dropped = True
+        if is_dropped:
             logger.warning(
                 "The weights have changed, so their calibration is dropped; it stays with the earlier "
                 "weights. Run `cspca calibrate` again."

@@ -333,7 +333,7 @@ def test_only_dicom_input_needs_highdicom(tmp_path, case, study, monkeypatch):
     monkeypatch.setitem(sys.modules, "highdicom", None)
     with pytest.raises(InputError, match="is not DICOM"):
         results(replace(case, t2w=case.gland), tmp_path, study)
-    with pytest.raises(InputError, match="pip install highdicom"):
+    with pytest.raises(InputError, match="needs highdicom"):
         results(case, tmp_path, study)
 
 

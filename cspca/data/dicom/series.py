@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -77,6 +77,11 @@ class Series:
 
 Catalogue = Callable[[Path], list[Series]]
 """`list_series`, or a version of it that remembers."""
+
+
+def recent_series() -> Catalogue:
+    """`list_series` with a short memory, since a study's sequences often share one folder or zip."""
+    return lru_cache(maxsize=4)(list_series)
 
 
 def list_series(path: Path) -> list[Series]:

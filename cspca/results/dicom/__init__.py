@@ -7,14 +7,12 @@ from pydicom import Dataset
 
 from analysis.errors import InputError
 from analysis.files import written_whole
+from analysis.optional import require_extra
 from analysis.verdict import Verdict
 from cspca.data.manifest import Case
-from cspca.results.dicom.capture import capture
-from cspca.results.dicom.edition import Edition, names_unspoken, require_highdicom, result_mark
+from cspca.results.dicom.edition import Edition, names_unspoken, result_mark
 from cspca.results.dicom.source import SourceImages
 from cspca.weights.provenance import Provenance
-
-__all__ = ["dicom_objects", "require_highdicom", "save_objects", "write_dicom"]
 
 
 def write_dicom(case: Case, verdict: Verdict, provenance: Provenance, case_dir: Path) -> None:
@@ -28,8 +26,9 @@ def dicom_objects(
     """By file name, with the key images if `pictured`. The report comes last."""
     if case.t2w is None or not case.t2w.is_dicom:
         raise InputError(f"its T2W, {case.t2w}, is not DICOM")
-    require_highdicom()
-    # Their tables of codes are slow to import, and most runs write no DICOM.
+    require_extra("dicom", "DICOM output", "highdicom")
+    # These import highdicom, which is optional and slow to import.
+    from cspca.results.dicom.capture import capture
     from cspca.results.dicom.report import measurement_report
     from cspca.results.dicom.segmentation import segmentation, segments_of
 

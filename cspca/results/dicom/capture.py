@@ -1,12 +1,13 @@
 """The key images as a secondary capture, which any viewer can show."""
 
 import numpy as np
+from highdicom.sc import SCImage
 from PIL import ImageDraw, ImageFont, ImageOps
 from pydicom import Dataset
 
 from analysis.key_images import key_images
 from analysis.verdict import Verdict
-from cspca.results.dicom.edition import KEY_IMAGES, Edition, require_highdicom
+from cspca.results.dicom.edition import KEY_IMAGES, Edition
 
 _BANNER = 32
 
@@ -17,7 +18,7 @@ def capture(source: Dataset, verdict: Verdict, edition: Edition, mark: str) -> D
     count = len(verdict.findings)
     title = f"{count or 'No'} finding{'s' * (count != 1)}  |  {mark}"
     ImageDraw.Draw(sheet).text((6, _BANNER // 2), title, "white", ImageFont.load_default(18), "lm")
-    picture = require_highdicom().sc.SCImage.from_ref_dataset(
+    picture = SCImage.from_ref_dataset(
         ref_dataset=source,
         pixel_array=np.array(sheet),
         photometric_interpretation="RGB",

@@ -10,7 +10,6 @@ from uuid import NAMESPACE_OID, uuid4, uuid5
 
 from pydicom import Dataset
 
-from analysis.errors import InputError
 from analysis.prepared import PreparedStudy
 from analysis.run_writer import DEMO_MARK
 from analysis.sequences import sequence_marks
@@ -55,14 +54,6 @@ class Edition:
             "manufacturer_model_name": self.provenance.title,
             "software_versions": version("cspca"),
         }
-
-
-def require_highdicom() -> Any:
-    try:
-        import highdicom
-    except ImportError as error:
-        raise InputError("DICOM output needs highdicom. Install it with: pip install highdicom") from error
-    return highdicom
 
 
 @contextmanager

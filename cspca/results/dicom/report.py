@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from highdicom import sr
 from pydicom import Dataset
 from pydicom.sr.codedict import codes
 from pydicom.uid import generate_uid
@@ -10,7 +11,7 @@ from analysis.privacy import without_paths
 from analysis.verdict import Verdict
 from cspca.data.manifest import Case
 from cspca.results.dicom import terms
-from cspca.results.dicom.edition import REPORT, Edition, names_unspoken, require_highdicom
+from cspca.results.dicom.edition import REPORT, Edition, names_unspoken
 from cspca.results.dicom.segmentation import Segment
 from cspca.results.dicom.source import SourceImages, completed
 
@@ -28,7 +29,6 @@ def measurement_report(
     mark: str,
 ) -> Dataset:
     """TID 1500: a group for the study, then one for each finding."""
-    sr = require_highdicom().sr
     whole = sr.MeasurementsAndQualitativeEvaluations(
         tracking_identifier=sr.TrackingIdentifier(edition.uid("study"), mark),
         measurements=terms.study_measurements(case, len(segments), verdict.study.gland_ml),
@@ -51,8 +51,9 @@ def measurement_report(
 
 def failure_report(header: Dataset, reason: str, edition: Edition) -> Dataset:
     """`header` is that of any object of the study. It has no count of findings, which could be read as 0."""
-    sr = require_highdicom().sr
-    content = sr.ContainerContentItem(terms.private("no_result", FAILURE_MARK), is_content_continuous=False)
+    content: Any = sr.ContainerContentItem(
+        terms.private("no_result", FAILURE_MARK), is_content_continuous=False
+    )
     content.ContentSequence = [
         *_observer(edition),
         sr.CodeContentItem(codes.DCM.SummaryOfDetections, codes.DCM.Failed, "CONTAINS"),
@@ -69,7 +70,6 @@ def failure_report(header: Dataset, reason: str, edition: Edition) -> Dataset:
 
 
 def _observer(edition: Edition) -> Any:
-    sr = require_highdicom().sr
     device = sr.DeviceObserverIdentifyingAttributes(
         uid=generate_uid(entropy_srcs=[edition.provenance.sha256]), name=edition.algorithm
     )
@@ -78,11 +78,10 @@ def _observer(edition: Edition) -> Any:
 
 def _comments(texts: list[str], edition: Edition) -> list[Any]:
     texts = [_REPLACES] * bool(edition.replaces) + texts
-    return [require_highdicom().sr.TextContentItem(codes.DCM.Comment, text, "CONTAINS") for text in texts]
+    return [sr.TextContentItem(codes.DCM.Comment, text, "CONTAINS") for text in texts]
 
 
 def _group(segmentation: Dataset, number: int, segment: Segment, source: SourceImages) -> Any:
-    sr = require_highdicom().sr
     # Not `from_segmentation`, which fails when there is only one segment.
     series = sr.SourceSeriesForSegmentation(segmentation.ReferencedSeriesSequence[0].SeriesInstanceUID)
     reference = sr.ReferencedSegment(

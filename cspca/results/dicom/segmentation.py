@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
+import highdicom as hd
 import numpy as np
 from pydicom import Dataset
 from pydicom.sr.codedict import codes
 
 from analysis.verdict import Verdict
-from cspca.results.dicom.edition import SEGMENTATION, Edition, require_highdicom
+from cspca.results.dicom.edition import SEGMENTATION, Edition
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def segmentation(
     sources: list[Dataset], labels: np.ndarray, segments: list[Segment], edition: Edition, mark: str
 ) -> Dataset:
     """`labels` has a plane for each frame of `sources`, in their order."""
-    hd, provenance = require_highdicom(), edition.provenance
+    provenance = edition.provenance
     algorithm = hd.AlgorithmIdentificationSequence(
         name=edition.algorithm,
         family=codes.DCM.ArtificialIntelligence,

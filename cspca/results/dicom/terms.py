@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from highdicom import sr
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from analysis.psa import psa_fields
 from cspca.data.manifest import Case
-from cspca.results.dicom.edition import require_highdicom
 from cspca.results.dicom.segmentation import Segment
 from cspca.results.dicom.source import SourceImages
 
@@ -48,9 +48,11 @@ def study_measurements(case: Case, count: int, gland_ml: float) -> list[Any]:
 
 
 def finding_measurements(segment: Segment, source: SourceImages) -> list[Any]:
-    sr, finding, units = require_highdicom().sr, segment.finding, codes.UCUM
+    finding, units = segment.finding, codes.UCUM
     header, frame = source.image_at(finding["slice"])
-    image = sr.SourceImageForMeasurement(header.SOPClassUID, header.SOPInstanceUID, frame and [frame])
+    image = sr.SourceImageForMeasurement(
+        header.SOPClassUID, header.SOPInstanceUID, [frame] if frame else None
+    )
     measurements = [
         sr.Measurement(codes.SCT.Volume, round(segment.volume_mm3, 2), units.CubicMillimeter),
         sr.Measurement(codes.DCM.CertaintyOfFinding, _percent(finding["probability"]), units.Percent),
@@ -76,7 +78,7 @@ def finding_places(finding: dict[str, Any]) -> list[Any]:
     ]
     if "zone" in finding:
         rows.append((private("zone", "Zone"), _ZONES[finding["zone"]]))
-    return [require_highdicom().sr.QualitativeEvaluation(*row) for row in rows]
+    return [sr.QualitativeEvaluation(*row) for row in rows]
 
 
 def _evidence(finding: dict[str, Any]) -> list[tuple[Code, float, Code]]:
@@ -95,7 +97,7 @@ def _evidence(finding: dict[str, Any]) -> list[tuple[Code, float, Code]]:
 
 def _measured(*rows: tuple[Code, float | None, Code]) -> list[Any]:
     """From names, values and units. What is unknown is left out."""
-    return [require_highdicom().sr.Measurement(*row) for row in rows if row[1] is not None]
+    return [sr.Measurement(name, value, unit) for name, value, unit in rows if value is not None]
 
 
 def _percent(share: float) -> float:

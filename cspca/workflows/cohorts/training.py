@@ -1,8 +1,8 @@
-"""Which studies a workflow uses, and the checks that keep its results honest."""
+"""The studies to train and tune on, kept apart from those that will test the result."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,19 +10,26 @@ from typing import Any
 import pandas as pd
 
 from analysis.errors import InputError
-from analysis.run_folder import CALIBRATED, TRAINED, UNKNOWN
+from analysis.run_folder import TRAINED
 from cspca.data.cohort import PreparedCase, prepare_cohort, repeated_scans
 from cspca.data.dataset import load_dataset
 from cspca.data.gaps import Gaps
-from cspca.data.manifest import Case
 from cspca.data.preparation import Preparation
-from cspca.data.splits import FOLDS, assign_splits, held_out_patients, states_folds
+from cspca.data.splits import FOLDS, assign_splits, states_folds
 from cspca.glands.shipped import ShippedFinder
-from cspca.weights import TrainedModel, Weights
-from cspca.weights.record import cohort_digest, known_cases
+from cspca.weights import Weights
+from cspca.weights.record import cohort_digest
 from cspca.workflows import ranks
+from cspca.workflows.cohorts.common import (
+    dataset_item,
+    held_out_earlier,
+    labels_by_case,
+    log_failures,
+    log_folds_left_out,
+    refuse_demo_weights,
+)
 from cspca.workflows.demo import dataset_or_demo
-from cspca.workflows.settings import flag, number_between, whole_number
+from cspca.workflows.settings import number_between, whole_number
 
 logger = logging.getLogger(__name__)
 
@@ -62,13 +69,13 @@ class TrainingCohort:
         gaps = backbone.gaps if backbone else Gaps(modality_dropout > 0, ShippedFinder())
         self.studies = ranks.once(prepare_cohort)(cases, preparation, cache_dir, gaps=gaps)
         if backbone:
-            _refuse_demo_weights(backbone, self.studies, allow_demo_weights)
+            refuse_demo_weights(backbone, self.studies, allow_demo_weights)
         seen = backbone.seen(self.studies) if backbone else {}
         roles = {case.patient_id: seen[case.case_id] for case in cases if case.case_id in seen}
         deal = partial(
             assign_splits,
             cases,
-            _labels(self.studies),
+            labels_by_case(self.studies),
             tune_share=number_between("tune_share", tune_share, 0, 1),
             trained_on={patient for patient, role in roles.items() if role == TRAINED},
         )
@@ -77,7 +84,8 @@ class TrainingCohort:
             if tested & seen.keys() or self._looks_like_the_cohort_of(backbone, deal):
                 raise self._untestable(backbone)
         self.splits = deal(
-            self.fold, earlier_roles=_earlier_roles(backbone, cases, self.fold) | dict.fromkeys(roles, False)
+            self.fold,
+            earlier_roles=held_out_earlier(backbone, cases, self.fold) | dict.fromkeys(roles, False),
         )
         if backbone and own_fold is None and any(self.splits[case_id] == "test" for case_id in seen):
             raise InputError(
@@ -92,7 +100,13 @@ class TrainingCohort:
         self.phantom = any(study.phantom for study in self.train + self.tune)
         self._report()
         if backbone and preparation.intake:
-            _report_folds(backbone, self.train, self.folds_left_out)
+            log_folds_left_out(self.folds_left_out)
+            if known := len(backbone.seen(self.train)):
+                logger.warning(
+                    "%d of the training studies have no fold that left them out. A backbone makes few "
+                    "mistakes on its own training data, so a head learns less from them.",
+                    known,
+                )
         if not any(study.label for study in self.train) or not self.tune:
             raise InputError(
                 f"{dataset}: too few usable studies outside fold {self.fold}. Training needs a cancer with a "
@@ -102,7 +116,7 @@ class TrainingCohort:
     def items(self, split: str, cancer_repeats: int = 1) -> list[dict[str, Any]]:
         studies = {"train": self.train, "tune": self.tune}[split]
         return [
-            _item(study, self.preparation, self.folds_left_out)
+            dataset_item(study, self.preparation, self.folds_left_out)
             for study in studies
             for _ in range(cancer_repeats if study.label else 1)
         ]
@@ -167,7 +181,7 @@ class TrainingCohort:
         return _why_unused(study, self.splits[study.case.case_id])
 
     def _report(self) -> None:
-        _log_failures(self.studies)
+        log_failures(self.studies)
         unused = Counter(self._why_unused(study) for study in self.studies if study.path is not None)
         for reason, count in unused.items():
             if reason:
@@ -182,116 +196,6 @@ class TrainingCohort:
                 logger.warning("The %s set of fold %d has %s, so %s.", split, self.fold, lacking, consequence)
 
 
-class RunCohort:
-    """The studies that trained `weights` are run on: one `fold`, or by default the whole dataset.
-
-    With `unseen_only`, as in evaluation, a patient that the weights have seen is an error, and the default
-    on their own training dataset is the fold that was held out. `seen` fills the run's column of that name.
-    """
-
-    def __init__(
-        self,
-        dataset_dir: Any,
-        cache_dir: Path,
-        weights: TrainedModel,
-        fold: int | None,
-        allow_demo_weights: Any,
-        unseen_only: bool,
-        allow_missing_sequences: Any = False,
-    ) -> None:
-        if dataset_dir is None and not weights.provenance.demo:
-            raise InputError("name the studies with --dataset_dir; only demo weights default to the phantoms")
-        self.prepared_dir, self.preparation = cache_dir / "prepared", weights.preparation
-        dataset = dataset_or_demo(dataset_dir, cache_dir)
-        cases = load_dataset(dataset)
-        digest = cohort_digest(cases)
-        held_out = {
-            each.provenance.fold
-            for each in weights.members
-            if (seen := each.record) and seen.cohort == digest
-        }
-        if fold is None and len(held_out) == 1 and (unseen_only or dataset_dir is None):
-            (fold,) = held_out
-            logger.info("These weights were trained on this dataset, so its held-out fold %d is used.", fold)
-        self.fold = None if fold is None else whole_number("fold", fold)
-        gaps = weights.gaps.with_consent(flag("allow_missing_sequences", allow_missing_sequences))
-        prepare = partial(prepare_cohort, preparation=weights.preparation, cache_dir=cache_dir, gaps=gaps)
-        if self.fold is not None:
-            # Folds that the manifest does not state are stratified, which takes every study's label.
-            earlier_roles = _earlier_roles(weights, cases, self.fold)
-            is_known = states_folds(cases) or all(case.patient_id in earlier_roles for case in cases)
-            patients = held_out_patients(
-                cases,
-                {} if is_known else _labels(prepare(cases, gaps=weights.gaps)),
-                self.fold,
-                earlier_roles,
-            )
-            cases = [case for case in cases if case.patient_id in patients]
-            if not cases:
-                raise InputError(f"{dataset}: fold {self.fold} has no studies")
-        self.studies = prepare(cases)
-        _log_failures(self.studies)
-        _refuse_demo_weights(weights, self.studies, allow_demo_weights)
-        if unseen_only:
-            self._refuse_seen(dataset, weights)
-        self.seen = self._acquaintances(weights)
-        self.folds_left_out = weights.folds_left_out(self.studies)
-        _report_folds(weights, (), self.folds_left_out)
-
-    def _refuse_seen(self, dataset: Path, weights: TrainedModel) -> None:
-        fold = weights.provenance.fold
-        own_fold = "" if fold is None else f"its own fold (--fold {fold}) or "
-        for member in weights.members:
-            if not member.knows_its_patients:
-                logger.warning(
-                    "%s was trained elsewhere, so its patients cannot be checked against these.", member
-                )
-            if seen := list(member.seen(self.studies)):
-                raise InputError(
-                    f"{dataset}: {member} was trained or tuned on the patient or scan of {_some(seen)}, "
-                    f"so results would be inflated. Evaluate {own_fold}other patients; if another cohort "
-                    "merely reuses the ids, give it its own patient_id values"
-                )
-
-    def _acquaintances(self, weights: TrainedModel) -> dict[str, str]:
-        is_known = all(member.knows_its_patients for member in weights.members)
-        seen = {study.case.case_id: "" if is_known else UNKNOWN for study in self.studies}
-        if "calibration" in weights.provenance.extras and (record := weights.record):
-            seen |= dict.fromkeys(known_cases(self.studies, record.calibrated), CALIBRATED)
-        return seen | weights.seen(self.studies)
-
-    def items(self) -> list[dict[str, Any]]:
-        return [
-            _item(study, self.preparation, self.folds_left_out)
-            for study in self.studies
-            if study.path is not None
-        ]
-
-
-def raise_if_failed(failed: int, table: Path) -> None:
-    """The last step of a workflow, so that a batch goes on past a bad study and still ends non-zero."""
-    if failed:
-        raise InputError(f"{failed} of the studies failed and were left out; {table} gives the reasons")
-
-
-def _item(study: PreparedCase, preparation: Preparation, left_out: dict[str, set[int]]) -> dict[str, Any]:
-    folds = {"folds_left_out": left_out[study.case.case_id]} if study.case.case_id in left_out else {}
-    return {"prepared": study, "preparation": preparation, **folds}
-
-
-def _report_folds(
-    weights: TrainedModel, train: Sequence[PreparedCase], left_out: dict[str, set[int]]
-) -> None:
-    if left_out:
-        logger.info("%d studies are scored only by the folds that have not seen the patient.", len(left_out))
-    if train and (known := len(weights.seen(train))):
-        logger.warning(
-            "%d of the training studies have no fold that left them out. A backbone makes few mistakes on "
-            "its own training data, so a head learns less from them.",
-            known,
-        )
-
-
 def _why_unused(study: PreparedCase, split: str) -> str:
     if study.path is None:
         return study.reason
@@ -300,33 +204,3 @@ def _why_unused(study: PreparedCase, split: str) -> str:
     if study.label and not study.has_lesion_mask and split == "train":
         return "a cancer without a lesion mask"
     return ""
-
-
-def _earlier_roles(weights: TrainedModel | None, cases: Sequence[Case], fold: int) -> dict[str, bool]:
-    """A patient is held out only if no member of that fold has seen them."""
-    earlier_roles: dict[str, bool] = {}
-    for member in weights.members if weights else ():
-        if member.provenance.fold == fold and (record := member.record):
-            earlier_roles |= {
-                key: out and earlier_roles.get(key, True) for key, out in record.earlier_roles(cases).items()
-            }
-    return earlier_roles
-
-
-def _labels(studies: Sequence[PreparedCase]) -> dict[str, int | None]:
-    return {study.case.case_id: study.label for study in studies}
-
-
-def _log_failures(studies: Sequence[PreparedCase]) -> None:
-    for study in studies:
-        if study.path is None:
-            logger.warning("%s failed: %s", study.case.case_id, study.reason)
-
-
-def _refuse_demo_weights(weights: TrainedModel, studies: Sequence[PreparedCase], allowed: Any) -> None:
-    real = [study.case.case_id for study in studies if study.path is not None and not study.phantom]
-    weights.refuse_real_scans(real, flag("allow_demo_weights", allowed))
-
-
-def _some(case_ids: Sequence[str]) -> str:
-    return ", ".join(case_ids[:3]) + (f" and {len(case_ids) - 3} more" if len(case_ids) > 3 else "")
