@@ -84,7 +84,7 @@ class PreparedStudy:
         return mask
 
     def save(self, path: Path) -> None:
-        taken = self.model_input
+        given = self.model_input
         header = {
             "format_version": FORMAT_VERSION,
             "grid": asdict(self.grid),
@@ -93,7 +93,7 @@ class PreparedStudy:
             "notes": self.notes,
             "pictures": self.pictures,
             "mask_ml": self.mask_ml,
-            "model_input": taken and [asdict(taken.grid), taken.span, taken.stepwise_axis],
+            "model_input": given and [asdict(given.grid), given.span, given.stepwise_axis],
         }
         arrays = {
             **self.signal,
@@ -101,7 +101,7 @@ class PreparedStudy:
             "gland": self.gland,
             "lesion": self.lesion,
             "scan_lesion_voxels": self.scan_lesion_voxels,
-            "model_input": taken.array if taken else None,
+            "model_input": given.array if given else None,
             "header": np.frombuffer(json.dumps(header).encode(), dtype=np.uint8),
         }
         with written_whole(path) as scratch:
@@ -117,10 +117,12 @@ class PreparedStudy:
             raise InputError(f"{path}: cannot read this prepared study ({error})") from error
         if header["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path}: written by a newer release of cspca; upgrade to read it")
-        taken = None
+        model_input = None
         if header.get("model_input"):
             grid, span, axis = header["model_input"]
-            taken = ModelInput(arrays["model_input"], Grid.from_dict(grid), tuple(map(tuple, span)), axis)
+            model_input = ModelInput(
+                arrays["model_input"], Grid.from_dict(grid), tuple(map(tuple, span)), axis
+            )
         return cls(
             grid=Grid.from_dict(header["grid"]),
             scan_grid=Grid.from_dict(header["scan_grid"]),
@@ -131,7 +133,7 @@ class PreparedStudy:
             scan_lesion_voxels=arrays.get("scan_lesion_voxels"),
             phantom=header["phantom"],
             notes=tuple(header["notes"]),
-            model_input=taken,
+            model_input=model_input,
             pictures=header.get("pictures"),
             mask_ml=header.get("mask_ml"),
         )

@@ -30,6 +30,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv` names, and return its exit status."""
     argv = sys.argv[1:] if argv is None else list(argv)
     return run_command(lambda: _run(argv), argv)
 

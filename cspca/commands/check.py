@@ -52,7 +52,10 @@ def run(arguments: argparse.Namespace) -> int:
         _draw_sheets(arguments.out, results)
     catalogue = recent_series()
     repeats = [
-        each for result in results if not result.path for each in choose_repeats(result.case, catalogue)[1]
+        repeat
+        for result in results
+        if not result.path
+        for repeat in choose_repeats(result.case, catalogue)[1]
     ]
     draw_repeats(arguments.out, repeats)
     found = list(_study_problems(results))

@@ -84,6 +84,7 @@ def moved(volume: Volume, shift_mm: np.ndarray) -> Volume:
 
 
 def shift_note(shifts_mm: dict[str, np.ndarray]) -> str:
+    """The note that says how far each sequence was moved. Equal moves are named together."""
     names_by_move: dict[str, list[str]] = {}
     for name, shift in shifts_mm.items():
         lps = ", ".join(f"{round(mm, 1) + 0:.1f}" for mm in shift)

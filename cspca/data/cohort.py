@@ -32,6 +32,8 @@ _MEMO_NAME = "files_read.json"
 
 @dataclass(frozen=True)
 class PreparedCase:
+    """Where a case's prepared study is kept and what it showed, or else why it failed."""
+
     case: Case
     path: Path | None
     """The prepared study, or `None` if it failed."""

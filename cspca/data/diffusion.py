@@ -67,7 +67,7 @@ def trace(images: Sequence[np.ndarray], directions: Sequence[Hashable | None], n
     for image, direction in zip(images, directions, strict=True):
         repeats.setdefault(direction, []).append(image)
     # The trace is the geometric mean itself, so it does no harm among directions that are not stated.
-    means = repeats.get(None) or [np.mean(each, axis=0) for each in repeats.values()]
+    means = repeats.get(None) or [np.mean(same_direction, axis=0) for same_direction in repeats.values()]
     if len(means) == 1:
         return means[0]
     levels = [float(image.mean()) for image in means]
@@ -77,14 +77,16 @@ def trace(images: Sequence[np.ndarray], directions: Sequence[Hashable | None], n
             " their b-values may have been overwritten"
         )
     with np.errstate(divide="ignore"):
-        return np.exp(sum(np.log(np.maximum(each, 0), dtype=np.float32) for each in means) / len(means))
+        return np.exp(sum(np.log(np.maximum(mean, 0), dtype=np.float32) for mean in means) / len(means))
 
 
 def can_fit(b_values: Sequence[float]) -> bool:
+    """Whether these rising b-values span enough to fit a decay."""
     return len(b_values) > 1 and b_values[-1] - b_values[0] >= _LEAST_FITTED_SPAN
 
 
 def high_b_image(shells: Shells, source: Source) -> Volume:
+    """The HBV: an acquired shell where one fits, and otherwise a computed one."""
     highest = shells.b_values[-1]
     if source.b_value:
         wanted = _asked_b(source)

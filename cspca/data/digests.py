@@ -31,12 +31,16 @@ def readers_digest() -> str:
 
     Unlike a version number, it cannot be forgotten when a reader is mended.
     """
-    own = [*Path(__file__).parent.rglob("*.py"), *(Path(str(each.__file__)) for each in _ANALYSIS_MODULES)]
+    own = [
+        *Path(__file__).parent.rglob("*.py"),
+        *(Path(str(module.__file__)) for module in _ANALYSIS_MODULES),
+    ]
     digests = sorted(text_digest(file.read_text(encoding="utf-8")) for file in own)
     return text_digest("".join([*digests, *map(version, _LIBRARIES)]))
 
 
 def text_digest(text: str) -> str:
+    """SHA-256, in hexadecimal."""
     return hashlib.sha256(text.encode()).hexdigest()
 
 

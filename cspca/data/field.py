@@ -27,6 +27,7 @@ def place_field(
 
 
 def grown_to_cover(grid: Grid, mask: Volume) -> Grid:
+    """`grid`, extended by whole voxels until it holds all of `mask`."""
     first, last = _extent(mask, grid, margin_mm=0)
     start = np.minimum(first, 0)
     return sub_grid(grid, start, np.maximum(last + 1, grid.shape) - start)
@@ -35,7 +36,7 @@ def grown_to_cover(grid: Grid, mask: Volume) -> Grid:
 def _centroid(filled: np.ndarray) -> list[float]:
     per_row, per_column = filled.sum(axis=2, dtype=np.int32), filled.sum(axis=(0, 1), dtype=np.int32)
     counts = (per_row.sum(axis=1), per_row.sum(axis=0), per_column)
-    return [float(np.arange(len(each)) @ each / each.sum()) for each in counts]
+    return [float(np.arange(len(profile)) @ profile / profile.sum()) for profile in counts]
 
 
 def _nearest(indices: np.ndarray) -> np.ndarray:

@@ -8,6 +8,8 @@ from cspca.data.volume import Volume
 
 
 class FindsGlands(Protocol):
+    """Gives a study's gland mask. Its `digest` keeps other finders' studies apart in the cache."""
+
     @property
     def digest(self) -> str: ...
 
@@ -16,6 +18,8 @@ class FindsGlands(Protocol):
 
 @dataclass(frozen=True)
 class Gaps:
+    """Which inputs may be absent. With a `gland_finder`, the gland mask may."""
+
     diffusion: bool = False
     """Whether HBV or ADC may be absent, as for a backbone trained with modality dropout."""
     gland_finder: FindsGlands | None = None

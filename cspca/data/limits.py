@@ -13,11 +13,13 @@ MAX_ARCHIVE_BYTES = 64 * 2**30
 
 
 def check_voxels(shape: Sequence[int], what: object) -> None:
+    """Refuse an image of more than `MAX_VOXELS`. The message starts with `what`."""
     if math.prod(map(int, shape)) > MAX_VOXELS:
         size = "x".join(map(str, shape))
         raise InputError(f"{what}: {size} voxels is over the limit of {MAX_VOXELS:,} for one image")
 
 
 def check_bytes(size: int, limit: int, what: object) -> None:
+    """Refuse a `size` above `limit`. The message starts with `what`."""
     if size > limit:
         raise InputError(f"{what}: {size:,} bytes is over the limit of {limit:,}")

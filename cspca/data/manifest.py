@@ -28,6 +28,8 @@ _MAX_ID_BYTES = 200
 
 @dataclass(frozen=True)
 class Case:
+    """A study's row: where its images are, and its truth as far as that is known."""
+
     case_id: str
     t2w: Source | None = None
     hbv: Source | None = None

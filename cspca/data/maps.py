@@ -32,12 +32,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Map:
+    """One case's probabilities, with notes on how they were read."""
+
     probability: np.ndarray
     """On the T2W's grid as it was stored."""
     notes: tuple[str, ...]
 
 
 def find_maps(folder: Path, case_ids: list[str]) -> dict[str, list[Path]]:
+    """By case id, the files that are named after it. A folder with none is refused."""
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
     found: dict[str, list[Path]] = {case_id: [] for case_id in case_ids}
@@ -81,7 +84,7 @@ def _read_softmax(path: Path, mask: Volume | None, t2w: Volume) -> Volume:
     """It has no header. nnU-Net saves it in the array order of its `mask`, which is that of its input."""
     try:
         with np.load(path, allow_pickle=False) as stored:
-            check_bytes(sum(each.file_size for each in stored.zip.infolist()), 16 * MAX_VOXELS, path)
+            check_bytes(sum(entry.file_size for entry in stored.zip.infolist()), 16 * MAX_VOXELS, path)
             key = next((name for name in _SOFTMAX_KEYS if name in stored), None)
             if key is None:
                 raise InputError(

@@ -26,6 +26,7 @@ _WHOLE_NUMBER_TOLERANCE = 1e-3
 
 
 def warnings_in(notes: Sequence[str]) -> list[str]:
+    """The notes that are marked as warnings, without the mark."""
     return [note.removeprefix(WARNING) for note in notes if note.startswith(WARNING)]
 
 
@@ -77,6 +78,7 @@ def shape_warnings(gland: Volume) -> list[str]:
 
 
 def check_not_the_gland(lesion: Volume, gland: Volume) -> None:
+    """Refuse a lesion mask that covers so much of the gland that it may be the gland's."""
     if (
         lesion.array.size * lesion.grid.voxel_mm3
         < _MAX_LESION_SHARE * gland.array.sum() * gland.grid.voxel_mm3

@@ -38,7 +38,7 @@ class FileMemo:
             case [stored_stamp, value] if stored_stamp == stamp:
                 return value
         value = read(path)
-        if os.name == "posix" and all(now - each.st_ctime_ns > _SETTLED_NS for each in stats):
+        if os.name == "posix" and all(now - stat.st_ctime_ns > _SETTLED_NS for stat in stats):
             self._learnt[key] = [stamp, value]
         return value
 

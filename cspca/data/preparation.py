@@ -132,6 +132,7 @@ def checked_label(case: Case, mask_has_lesion: bool) -> int:
 def prepare_images(
     images: StudyImages, preparation: Preparation, *, cover: sitk.Image | None = None, pictures: bool = True
 ) -> PreparedStudy:
+    """Resample, align and check images that have been read already."""
     t2w = images.scans["t2w"]
     grid = _target_grid(images, preparation, cover)
     gland = resampled(images.gland, grid, nearest=True).astype(bool)

@@ -25,7 +25,7 @@ def read_volumes(case: Case, catalogue: Catalogue) -> tuple[dict[str, Volume], l
     for name in (*SEQUENCES, *MASKS):
         try:
             if volume := _read(
-                case, name, catalogue, [volumes[each] for each in SEQUENCES if each in volumes]
+                case, name, catalogue, [volumes[sequence] for sequence in SEQUENCES if sequence in volumes]
             ):
                 volumes[name] = volume
         except InputError as error:
@@ -68,7 +68,7 @@ def _read(case: Case, name: str, catalogue: Catalogue, scans: list[Volume]) -> V
         return _computed(case, name, catalogue)
     if name in SEQUENCES:
         return read_volume(source, name, catalogue)
-    paths = {each.path.resolve() for each in (case.gland, case.lesion) if each}
+    paths = {mask.path.resolve() for mask in (case.gland, case.lesion) if mask}
     return read_mask(source, name, scans, holds_both=bool(case.gland and case.lesion) and len(paths) == 1)
 
 

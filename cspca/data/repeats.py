@@ -16,6 +16,8 @@ RULES = {"latest": max, "earliest": min}
 
 @dataclass(frozen=True)
 class Repeat:
+    """A sequence of one case, and the series that could each be it."""
+
     case_id: str
     sequence: str
     series: dict[str, Series]
@@ -23,6 +25,7 @@ class Repeat:
 
 
 def repeats_of(case: Case, catalogue: Catalogue) -> list[Repeat]:
+    """The case's DICOM sequences that more than one series fits."""
     repeats = []
     for name in SEQUENCES:
         if (source := case.sources.get(name)) and source.is_dicom:
@@ -30,7 +33,7 @@ def repeats_of(case: Case, catalogue: Catalogue) -> list[Repeat]:
                 found = catalogue(source.path)
                 if len(fitting := options(found, source, name)) > 1:
                     repeats.append(
-                        Repeat(case.case_id, name, {selector(each, found): each for each in fitting})
+                        Repeat(case.case_id, name, {selector(series, found): series for series in fitting})
                     )
     return repeats
 

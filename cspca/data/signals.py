@@ -75,6 +75,7 @@ def check_defined(scan: Volume, gland: Volume) -> None:
 
 
 def check_distinct(scans: dict[str, Volume], in_gland: dict[str, np.ndarray]) -> None:
+    """Refuse one image given as two sequences."""
     for first, second in combinations(in_gland, 2):
         if np.array_equal(in_gland[first], in_gland[second]):
             raise InputError(f"{scans[second].name}: the same image is given as {first} and as {second}")

@@ -78,6 +78,7 @@ class Source:
 
 
 def b_value_file(path: Path) -> Path:
+    """Where the `.bval` beside an image would be."""
     return path.with_name(f"{image_stem(path)}.bval")
 
 

@@ -37,6 +37,7 @@ def assign_splits(
 
 
 def states_folds(cases: Sequence[Case]) -> bool:
+    """Whether the dataset gives any case a fold."""
     return any(case.fold is not None for case in cases)
 
 

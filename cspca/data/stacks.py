@@ -21,11 +21,13 @@ def stacked_sequences(description: str) -> list[str]:
 
 
 def stack_notes(description: str, sequence: str) -> tuple[str, ...]:
+    """The note for a sequence that the stack's header marks as computed, if it does."""
     match = _MARK.fullmatch(description)
     return (f"{COMPUTED} before it was stacked",) * bool(match and sequence in (match[2] or "").split(","))
 
 
 def volume_index(description: str, sequence: str, path: Path) -> int:
+    """The place of `sequence` on the stack's fourth axis. One that it lacks is refused."""
     names = stacked_sequences(description)
     if sequence not in names:
         raise InputError(f"{path}: this stack holds {', '.join(names)}, and no {sequence or 'single volume'}")
@@ -33,10 +35,13 @@ def volume_index(description: str, sequence: str, path: Path) -> int:
 
 
 def write_stack(path: Path, t2w: Volume, diffusion: dict[str, Volume]) -> None:
+    """On the T2W's grid. A missing sequence is zeros, and the header says so."""
     arrays = {name: resampled(volume, t2w.grid) for name, volume in diffusion.items()} | {"t2w": t2w.array}
     volumes = [arrays.get(name, np.zeros(t2w.grid.shape)) for name in SEQUENCES]
     mark = PHANTOM_MARK if t2w.description.startswith(PHANTOM_MARK) else "cspca"
     names = ",".join(name if name in arrays else "-" for name in SEQUENCES)
-    computed = [name for name, each in diffusion.items() if any(n.startswith(COMPUTED) for n in each.notes)]
+    computed = [
+        name for name, volume in diffusion.items() if any(n.startswith(COMPUTED) for n in volume.notes)
+    ]
     names += f" computed: {','.join(computed)}" * bool(computed)
     t2w.grid.write_nifti(path, np.stack(volumes, dtype=np.float32), f"{mark} stack: {names}")

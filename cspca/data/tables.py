@@ -23,6 +23,8 @@ _TRUTH = {"yes": 1, "y": 1, "true": 1, "no": 0, "n": 0, "false": 0}
 
 @dataclass(frozen=True)
 class Row:
+    """A table's cells by column, with the place that messages cite."""
+
     where: str
     """The file and line, for messages."""
     cells: dict[str, str]
@@ -60,6 +62,7 @@ def _number(cell: str) -> float:
 
 
 def read_text(path: Path) -> str:
+    """UTF-8 with or without a byte order mark, up to `MAX_TABLE_BYTES`."""
     try:
         check_bytes(path.stat().st_size, MAX_TABLE_BYTES, path)
         return path.read_text(encoding="utf-8-sig")

@@ -50,6 +50,8 @@ class Listed:
 
 
 class Archive:
+    """Searches, retrieves and stores at `url`, with credentials from the environment."""
+
     def __init__(self, url: str) -> None:
         if "@" in url or "?" in url:
             raise InputError(

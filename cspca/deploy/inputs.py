@@ -27,7 +27,7 @@ class Inputs:
     @classmethod
     def of(cls, archive: Archive, study: str, listed: list[Listed]) -> Self:
         listed = sorted(listed, key=lambda series: series.text("SeriesNumber").zfill(12))
-        found = [series for one in listed for series in _from_headers(archive, study, one)]
+        found = [series for entry in listed for series in _from_headers(archive, study, entry)]
         chosen = {sequence: candidates(found, sequence) for sequence in SEQUENCES}
         needed = [series for fitting in chosen.values() for series in fitting]
         if not (chosen["hbv"] and chosen["adc"]):
@@ -36,7 +36,9 @@ class Inputs:
         uids = {series.uid for series in needed}
         images = sorted({frame.file for series in needed for frame in series.frames})
         digest = text_digest(" ".join([study, *images]))
-        return cls([one for one in listed if one.uid in uids], digest, inventory(found) or "no MR images")
+        return cls(
+            [entry for entry in listed if entry.uid in uids], digest, inventory(found) or "no MR images"
+        )
 
     def fetch(self, archive: Archive, study: str, folder: Path) -> Case:
         """Raises `InputError` unless the files give exactly one series for each sequence."""

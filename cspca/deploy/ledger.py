@@ -15,6 +15,8 @@ from analysis.errors import InputError
 
 @dataclass
 class Entry:
+    """How far the watcher has got with one study."""
+
     objects: int = -1
     """How many it had, of any kind, when it was last looked into. While that stays, it is left alone."""
     is_passed_over: bool = False
@@ -43,6 +45,8 @@ class Entry:
 
 
 class Ledger:
+    """An `Entry` for each study UID, kept in SQLite."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         database.execute("CREATE TABLE IF NOT EXISTS studies (uid TEXT PRIMARY KEY, entry TEXT)")

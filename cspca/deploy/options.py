@@ -7,6 +7,7 @@ import cspca
 
 
 def add_model_arguments(parser: ArgumentParser) -> None:
+    """Add the options that `load_model` reads."""
     parser.add_argument("--bundle", type=Path, required=True, help="a trained bundle's folder")
     parser.add_argument("--weights_file", help="other weights than the bundle's own; several are an ensemble")
     parser.add_argument("--flip", action="store_true", help="average in each study's mirror image")

@@ -20,6 +20,8 @@ from cspca.results.dicom.report import failure_report
 
 @dataclass(frozen=True)
 class Outcome:
+    """A study's DICOM objects, with its verdict or the reason why it has none."""
+
     objects: dict[str, Dataset]
     """By file name, in the order in which they are stored."""
     demo: bool

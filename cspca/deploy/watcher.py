@@ -38,6 +38,8 @@ _DESCRIPTIONS = ("StudyDescription", "SeriesDescription", "ProtocolName", "BodyP
 
 @dataclass(frozen=True)
 class Rules:
+    """Which studies count as new prostate studies, and how long their images may take to arrive."""
+
     match: re.Pattern[str]
     settle_s: float
     days: int
@@ -47,6 +49,8 @@ class Rules:
 
 
 class Watcher:
+    """Each `poll` scores the studies that have settled, and stores their results."""
+
     def __init__(self, archive: Archive, model: Model, ledger: Ledger, folder: Path, rules: Rules) -> None:
         self._archive, self._model, self._ledger, self._rules = archive, model, ledger, rules
         self._studies, self._fetched = folder / "studies", folder.resolve() / "fetched"

@@ -43,11 +43,11 @@ class PooledRegions(torch.utils.data.Dataset):
             if named := scanned(lesions_and_mirrors(study), study):
                 keeper(item["image"].to(network.provenance.device), network)
                 measured = measure(
-                    [each.region for each in named], study, keeper.features, lesion_voxels(study)
+                    [example.region for example in named], study, keeper.features, lesion_voxels(study)
                 )
                 inputs.append(measured.inputs)
-                for each, contrasts in zip(named, measured.contrasts, strict=True):
-                    labels.append([*contrasts.values(), *_allowed(true_class(each, study, grade))])
+                for example, contrasts in zip(named, measured.contrasts, strict=True):
+                    labels.append([*contrasts.values(), *_allowed(true_class(example, study, grade))])
         self.inputs = torch.cat(inputs)
         self.labels = torch.from_numpy(np.array(labels, np.float32).reshape(-1, len(TARGETS) + len(CLASSES)))
 

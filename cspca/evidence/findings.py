@@ -40,6 +40,7 @@ def explain_study(
 def explain_findings(
     head: EvidenceHead, study: PreparedStudy, features: FeatureMaps, findings: list[Region]
 ) -> list[dict[str, Any]]:
+    """The evidence for each finding. No finding's ring takes in another finding."""
     return predict(head, measure(findings, study, features, numbered(findings, study.grid.shape) > 0))
 
 
@@ -47,7 +48,7 @@ def explain_findings(
 def predict(head: EvidenceHead, measured: Measured) -> list[dict[str, Any]]:
     """What the head says of each region. A contrast that cannot be measured is not predicted either."""
     outputs = head(measured.inputs.to(head.mean.device))
-    contrasts, logits = (each.cpu().double() for each in split_outputs(outputs))
+    contrasts, logits = (part.cpu().double() for part in split_outputs(outputs))
     rows = contrasts.tolist(), logits.softmax(1).tolist(), head.percentiles(outputs).tolist()
     return [
         {

@@ -58,24 +58,24 @@ class EvidenceRunFolder(RunFolder):
         outline = {"model": min(OUTLINE_THRESHOLD, self.decision.threshold)}, self.decision.min_volume_mm3
         named = scanned(named_regions(study, {"model": logits}, *outline, case_seed(case.case_id)), study)
         measured = measure(
-            [each.region for each in named], study, self.inferer.features, lesion_voxels(study)
+            [candidate.region for candidate in named], study, self.inferer.features, lesion_voxels(study)
         )
         return [
             {
                 "case_id": case.case_id,
                 "patient_id": case.patient_id,
-                "region": each.kind,
-                "number": each.number,
-                "shape_of": each.shape_of,
-                "truth": true_class(each, study, case.grade),
+                "region": candidate.kind,
+                "number": candidate.number,
+                "shape_of": candidate.shape_of,
+                "truth": true_class(candidate, study, case.grade),
                 **{
                     f"{prefix}_{name}": value
                     for group, prefix in _PREFIXES.items()
-                    for name, value in said[group].items()
+                    for name, value in prediction[group].items()
                 },
-                "evidence": said["evidence"],
+                "evidence": prediction["evidence"],
             }
-            for each, said in zip(named, predict(self.head, measured), strict=True)
+            for candidate, prediction in zip(named, predict(self.head, measured), strict=True)
         ]
 
 

@@ -17,12 +17,15 @@ from cspca.networks.evidence import GEOMETRY_WIDTH
 
 
 class Measured(NamedTuple):
+    """The head's inputs for some regions, and the contrasts measured in them."""
+
     inputs: Tensor
     """A row for each region: its geometry, then the features of the region, its ring and its mirror."""
     contrasts: list[dict[str, float | None]]
 
 
 def input_width(feature_channels: int) -> int:
+    """The length of a row of `Measured.inputs`."""
     return GEOMETRY_WIDTH + 3 * feature_channels
 
 
@@ -40,7 +43,7 @@ def measure(
 
 def scanned(named: Iterable[NamedRegion], study: PreparedStudy) -> list[NamedRegion]:
     """Those that the backbone saw some part of."""
-    return [each for each in named if each.region.values(study.inside).any()]
+    return [candidate for candidate in named if candidate.region.values(study.inside).any()]
 
 
 def true_class(named: NamedRegion, study: PreparedStudy, case_grade: int | None) -> str:

@@ -42,7 +42,7 @@ class GlandFinder:
         view, logits = self._look(t2w)
         plausible_gland(view, logits)
         gland, peripheral = _only(_largest_piece(logits[0]), logits[0]), logits[1]
-        in_gland, in_zone = (t2w.grid.take(each, view.grid) > 0 for each in (gland, peripheral))
+        in_gland, in_zone = (t2w.grid.take(part, view.grid) > 0 for part in (gland, peripheral))
         return in_gland * np.where(in_zone, np.uint8(PERIPHERAL_ZONE), np.uint8(INNER_GLAND))
 
     def peripheral_zone(self, t2w: Volume) -> np.ndarray:

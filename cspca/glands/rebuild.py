@@ -67,6 +67,7 @@ def _batches(rng: np.random.Generator) -> Iterator[list[Example]]:
 
 
 def main() -> None:
+    """Train from a fixed seed, and write the weights in half precision."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--out", type=Path, default=SHIPPED_WEIGHTS)
@@ -86,7 +87,8 @@ def main() -> None:
     state = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
     with written_whole(arguments.out) as scratch, scratch.open("wb") as file:
         torch.save(
-            {name: each.half() if each.is_floating_point() else each for name, each in state.items()}, file
+            {name: tensor.half() if tensor.is_floating_point() else tensor for name, tensor in state.items()},
+            file,
         )
 
 

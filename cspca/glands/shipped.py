@@ -14,17 +14,20 @@ SHIPPED_WEIGHTS = Path(__file__).with_name("finder.pt")
 
 @cache
 def shipped_finder() -> "GlandFinder":
+    """The finder itself, with its weights widened to float32."""
     import torch
 
     from cspca.glands.finder import GlandFinder
 
     state = torch.load(SHIPPED_WEIGHTS, weights_only=True)
     return GlandFinder(
-        {name: each.float() if each.is_floating_point() else each for name, each in state.items()}
+        {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in state.items()}
     )
 
 
 class ShippedFinder:
+    """Stands in for `shipped_finder()` until it is used."""
+
     @property
     def digest(self) -> str:
         return shipped_finder().digest

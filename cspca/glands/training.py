@@ -20,6 +20,8 @@ _AWAY_FROM_GLAND = 0.15
 
 
 class Example(NamedTuple):
+    """A scan as the network sees it, and the truth on the same grid."""
+
     view: np.ndarray
     labels: np.ndarray
     """Above 0 in the gland."""

@@ -44,7 +44,7 @@ def read_archive(path: Path) -> dict[str, bytes]:
         try:
             with zipfile.ZipFile(stream) as archive:
                 entries = _checked_entries(archive, path)
-                members = {each.filename: archive.open(each).read(each.file_size) for each in entries}
+                members = {entry.filename: archive.open(entry).read(entry.file_size) for entry in entries}
             stated = json.loads(members.pop(CHECKSUMS, b"null"))
         except InputError:
             raise

@@ -48,6 +48,9 @@ def bundle_network(folder: Path, architecture: str, overrides: dict[str, Any]) -
 
 
 def head_tensors(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of `state` that are neither the backbone's nor the provenance."""
     return {
-        name: each for name, each in state.items() if not name.startswith(BACKBONE) and name != "provenance"
+        name: tensor
+        for name, tensor in state.items()
+        if not name.startswith(BACKBONE) and name != "provenance"
     }

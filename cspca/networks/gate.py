@@ -43,7 +43,7 @@ class GatedBranches(nn.Module):
         branches = [branch(view) for branch, view in zip(self.branches, views, strict=True)]
         # Rounding a share would err the same way in every voxel, so the shares stay in float32.
         with without_autocast(inputs):
-            means = [each.mean((2, 3, 4)).float() for each in branches]
+            means = [branch.mean((2, 3, 4)).float() for branch in branches]
             scores = [scorer(mean) for mean, scorer in zip(means, cycle(self.scorers))]
             shares = torch.stack(scores).softmax(0)[..., None, None, None]
         return (branches[0] * shares[0]).addcmul_(branches[1], shares[1]).addcmul_(branches[2], shares[2])

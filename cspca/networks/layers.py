@@ -16,12 +16,14 @@ def is_exporting() -> bool:
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager:
+    """A block in which `tensor`'s device computes in the types that it is given."""
     # Even an idle autocast block would be recorded in an exported graph, and slow the exporter down.
     kind = tensor.device.type
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 def channels_last(tensor: Tensor) -> Tensor:
+    """In the memory order that 3D convolutions run fastest in, except while exporting."""
     return tensor if is_exporting() else tensor.to(memory_format=torch.channels_last_3d)
 
 

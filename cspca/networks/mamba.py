@@ -58,6 +58,7 @@ class OnTokens(nn.Sequential):
 
 
 def stack(width: int) -> OnTokens:
+    """Two state-space layers and a norm, over a grid's tokens."""
     return OnTokens(Mixer(width), Mixer(width), nn.LayerNorm(width))
 
 
@@ -109,6 +110,8 @@ class Embed(nn.Conv3d):
 
 
 class SqueezeExcite(nn.Module):
+    """Scales each channel by a gate that sees the means of all channels."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.scale = nn.Sequential(
@@ -120,6 +123,8 @@ class SqueezeExcite(nn.Module):
 
 
 class Mamba(EncoderDecoder):
+    """The bare one, which embeds the three sequences together."""
+
     feature_channels = WIDTHS[:3]
     extra_norms = False
 
@@ -146,6 +151,8 @@ class Mamba(EncoderDecoder):
 
 
 class MigfMamba(Mamba):
+    """Embeds each sequence in a gated branch of its own, so that one may be missing."""
+
     trains_with_modality_dropout = True
     extra_norms = True
 

@@ -16,6 +16,8 @@ COMPACT_WIDTHS = (16, 32, 64, 128)
 
 
 class UpBlock(nn.Module):
+    """Doubles the resolution, and merges in the skip connection."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.up = nn.ConvTranspose3d(2 * width, width, 2, stride=2)
@@ -29,6 +31,8 @@ class UpBlock(nn.Module):
 
 
 class NnUNet(EncoderDecoder):
+    """The bare U-Net, with `widths` channels from the finest level to the coarsest."""
+
     def __init__(self, widths: tuple[int, int, int, int] = WIDTHS) -> None:
         super().__init__()
         self.feature_channels = widths[:3]
@@ -44,6 +48,8 @@ class NnUNet(EncoderDecoder):
 
 
 class MigfNnUNet(NnUNet):
+    """Has three gated branches at each level. At the first, each sees one sequence alone."""
+
     trains_with_modality_dropout = True
 
     def _level(self, width: int, *, first: bool) -> nn.Module:
@@ -61,4 +67,4 @@ class Compact(NnUNet):
         self.coarse_outputs = nn.ModuleList(lesion_output(width) for width in COMPACT_WIDTHS[1:3])
 
     def coarse_logits(self, features: Features) -> list[Tensor]:
-        return [output(each) for output, each in zip(self.coarse_outputs, features[2:], strict=True)]
+        return [output(level) for output, level in zip(self.coarse_outputs, features[2:], strict=True)]

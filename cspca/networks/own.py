@@ -87,10 +87,10 @@ class OwnNetwork(Backbone):
                 f"voxels; check its in_channels, or set channels or probe_shape: {error}"
             ) from error
         self.train()
-        sizes = [each.shape[2:].numel() for each in decoder]
+        sizes = [level.shape[2:].numel() for level in decoder]
         if sizes != sorted(sizes, reverse=True):
             raise InputError(f"decoder_layers must run from finest to coarsest, but have {sizes} voxels")
-        fine, middle, coarse = (each.shape[1] for each in decoder)
+        fine, middle, coarse = (level.shape[1] for level in decoder)
         self.feature_channels = (fine, middle, coarse)
         self.output_layer = order[-1] if order else None
 
@@ -101,7 +101,7 @@ def _checked_layers(network: nn.Module, names: Sequence[str]) -> list[str]:
     known = [name for name, _ in network.named_modules(remove_duplicate=False) if name]
     for name in names:
         if name not in known:
-            close = get_close_matches(str(name), known) or [each for each in known if "." not in each]
+            close = get_close_matches(str(name), known) or [layer for layer in known if "." not in layer]
             raise InputError(f"{type(network).__name__} has no layer {name!r}; it has {', '.join(close)}")
     return list(names)
 

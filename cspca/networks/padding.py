@@ -36,6 +36,6 @@ def over_field(feature: Tensor, stride: Sequence[int], field: Sequence[int]) -> 
 
 
 def _sample(feature: Tensor, axis: int, positions: Tensor) -> Tensor:
-    below, above = (feature.index_select(axis, each.long()) for each in (positions, positions.ceil()))
+    below, above = (feature.index_select(axis, index.long()) for index in (positions, positions.ceil()))
     weight = (positions - positions.floor()).to(feature.dtype).view(-1, *[1] * (4 - axis))
     return below.lerp(above, weight)

@@ -18,6 +18,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 @contextmanager
 def mixed_precision(device: torch.device, enabled: bool) -> Iterator[None]:
+    """Autocast to bfloat16 if `enabled`, with a workaround for training on a CPU."""
     trains_on_cpu = enabled and device.type == "cpu" and torch.is_grad_enabled()
     with (
         torch.autocast(device.type, torch.bfloat16, enabled),

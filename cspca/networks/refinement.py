@@ -12,6 +12,8 @@ from cspca.networks.layers import Float32Conv, convolve, instance_norm, pointwis
 
 
 class RefinementHead(nn.Module):
+    """From the decoder's three finest levels to a residual for the two logits."""
+
     def __init__(self, feature_channels: tuple[int, int, int], width: int = 32) -> None:
         super().__init__()
         fine, middle, coarse = feature_channels
@@ -37,6 +39,8 @@ class RefinementHead(nn.Module):
 
 
 class RefinedNetwork(OnFrozenBackbone):
+    """The backbone's logits plus the head's residual. Only the head learns."""
+
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone)
         self.head = RefinementHead(backbone.feature_channels)

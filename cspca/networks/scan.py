@@ -27,7 +27,7 @@ def selective_scan(signal: Tensor, step: Tensor, rate: Tensor, write: Tensor, re
     """
     with without_autocast(signal):
         signal, step, write, read = (
-            each.to(rate.dtype).transpose(0, 1).contiguous() for each in (signal, step, write, read)
+            tensor.to(rate.dtype).transpose(0, 1).contiguous() for tensor in (signal, step, write, read)
         )
         scan = _exportable_scan if is_exporting() else _Scan.apply
         return scan(signal * step, step, rate, write, read).transpose(0, 1)
@@ -37,7 +37,7 @@ def _exportable_scan(drive: Tensor, step: Tensor, rate: Tensor, write: Tensor, r
     """In one chunk, with no slices and nothing in place: those make a graph that takes minutes to export."""
     tokens = len(drive)
     to_power_of_two = (0, 0, 0, 0, 0, 2 ** (tokens - 1).bit_length() - tokens)
-    drive, step, write, read = (F.pad(each, to_power_of_two) for each in (drive, step, write, read))
+    drive, step, write, read = (F.pad(tensor, to_power_of_two) for tensor in (drive, step, write, read))
     decay, values = _decay(step, rate), _outer(write, drive)
     before = _states_before(decay.flatten(1), values.flatten(1)).view_as(values)
     return _over_states(values + decay * before, read)[:tokens]
@@ -49,7 +49,7 @@ def _states_before(decay: Tensor, values: Tensor) -> Tensor:
     if rows == 1:
         return torch.zeros_like(values)
     (early_decay, late_decay), (early, late) = (
-        each.view(-1, 2 * size).chunk(2, 1) for each in (decay, values)
+        tensor.view(-1, 2 * size).chunk(2, 1) for tensor in (decay, values)
     )
     before = _states_before((early_decay * late_decay).clamp_min(MIN_DECAY), late + late_decay * early)
     return torch.cat([before, early + early_decay * before], dim=1).view(rows, size)

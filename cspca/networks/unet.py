@@ -14,6 +14,8 @@ FEATURE_STRIDES = ((2, 2, 2), (2, 4, 4), (2, 8, 8))
 
 
 class MonaiUNet(Backbone):
+    """MONAI's own layers, with the decoder's features exposed for a head."""
+
     feature_channels = WIDTHS[:3]
 
     def __init__(self) -> None:

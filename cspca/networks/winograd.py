@@ -105,7 +105,7 @@ class _TiledConvolution(torch.autograd.Function):
             for total, (_, for_kernel, _) in zip(for_kernels.movedim(-1, 2), at_points, strict=True):
                 total += for_kernel
             if for_inputs is not None:
-                for_images = [each[0] for each in at_points]
+                for_images = [for_image for for_image, _, _ in at_points]
                 _scatter(tile.to_points.T, for_images, for_inputs[:, tile.reads], keep=True)
         return for_inputs, for_kernels, None
 

@@ -13,6 +13,8 @@ from monai.transforms import Compose
 
 @dataclass(frozen=True)
 class RunningConfig:
+    """A workflow's parser, through which a part can read and override the rest."""
+
     parser: ConfigParser
     folder: Path | None = None
     """Where its files lie. Under a bare `ConfigParser` that is unknown, and the config is empty."""

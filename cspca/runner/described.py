@@ -39,7 +39,7 @@ def described_config(config: RunningConfig) -> dict[str, Any]:
         config, {name: node for name, node in config.content.items() if name not in left_out}
     )
     # It must fit in the weights, whatever a user has put in it.
-    sizes = {name: len(json.dumps(each)) for name, each in described.items()}
+    sizes = {name: len(json.dumps(part)) for name, part in described.items()}
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
         if len(json.dumps(described)) > _MAX_CONFIG_BYTES:
             described[name] = {"sha256": text_digest(json.dumps(described[name]))[:12]}
@@ -63,14 +63,14 @@ def network_settings(config: dict[str, Any]) -> dict[str, Any]:
 def _described(config: RunningConfig, node: Any, name: str = "") -> Any:
     if isinstance(node, dict):
         return {
-            str(key): _described(config, each, f"{name}::{key}" if name else key)
-            for key, each in node.items()
+            str(key): _described(config, child, f"{name}::{key}" if name else key)
+            for key, child in node.items()
             if not PATH_SETTING.search(str(key)) and not str(key).startswith("_desc")
         }
     if name.endswith("::data") and not isinstance(node, str):
         return _HIDDEN
     if isinstance(node, list | tuple):
-        return [_described(config, each, f"{name}::{number}") for number, each in enumerate(node)]
+        return [_described(config, child, f"{name}::{number}") for number, child in enumerate(node)]
     if not isinstance(node, str):
         return node if _is_plain(node) else type(node).__name__
     if not node.startswith(("@", "$")):

@@ -22,14 +22,15 @@ def restate_training_request(config: RunningConfig) -> None:
     """
     parser, lists = config.parser, ("train::dataset::data", "validate::dataset::data")
     given = [parser.get(name) for name in lists]
-    records = [record for each in given if isinstance(each, list) for record in each]
+    records = [record for listed in given if isinstance(listed, list) for record in listed]
     if not (config.folder and isinstance(given[0], list)):
         return
     if not records:
         raise InputError("there are no saved labels to train on")
     cases = stack_cases([Path(record["image"]) for record in records])
     cases = [
-        replace(case, lesion=Source(Path(each["label"]))) for case, each in zip(cases, records, strict=True)
+        replace(case, lesion=Source(Path(record["label"])))
+        for case, record in zip(cases, records, strict=True)
     ]
     folder = Path(parser.get_parsed_content("cache_path"), "label")
     folder.mkdir(parents=True, exist_ok=True)

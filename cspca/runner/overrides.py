@@ -62,6 +62,6 @@ def _refuse_idle_overrides(config: dict[str, Any], stored: list[dict[str, Any]])
         reason = "--fine_tune keeps the backbone inside the head's own weights; leave out one of the two"
         idle |= dict.fromkeys(("backbone_file", "backbone_bundle"), reason)
     for name, reason in idle.items():
-        is_as_stored = not stored or any(same_setting(config.get(name), each.get(name)) for each in stored)
+        is_as_stored = not stored or any(same_setting(config.get(name), file.get(name)) for file in stored)
         if config.get(name) is not None and not is_as_stored:
             raise InputError(f"--{name} would have no effect: {reason}")

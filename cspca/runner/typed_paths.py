@@ -35,8 +35,8 @@ def respelt_paths(node: Any, name: str = "") -> dict[str, Path]:
         is_respelt = is_path and "::" in node and not Path(node).exists()
         return {name: Path(node.replace("::", "#"))} if is_respelt else {}
     items = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    found = (respelt_paths(each, f"{name}::{key}" if name else str(key)) for key, each in items)
-    return {key: path for each in found for key, path in each.items()}
+    found = (respelt_paths(child, f"{name}::{key}" if name else str(key)) for key, child in items)
+    return {key: path for paths in found for key, path in paths.items()}
 
 
 def same_setting(first: Any, second: Any) -> bool:

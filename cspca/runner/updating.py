@@ -35,14 +35,14 @@ def update_bundles(target: Path) -> Iterator[str]:
             outcome = _update(copy, name, content, given)
             if outcome:
                 yield f"{copy / name}: {outcome}"
-            offered = set(marks(name, content).values())
+            offered = set(part_digests(name, content).values())
             if (outcome or "").startswith(_NOT_UPDATED):
-                offered = given & {*offered, *marks(name, (copy / name).read_bytes()).values()}
+                offered = given & {*offered, *part_digests(name, (copy / name).read_bytes()).values()}
             now_given |= offered
         write_text(listed, json.dumps(sorted(now_given)))
 
 
-def marks(name: str, content: bytes) -> dict[str, str]:
+def part_digests(name: str, content: bytes) -> dict[str, str]:
     """The hash of each part of a bundle's file, whatever its spacing and line ends."""
     parts = _config(name, content) or {"": content.decode(errors="replace").split()}
     return {key: text_digest(json.dumps([name, key, part]))[:10] for key, part in parts.items()}
@@ -56,18 +56,20 @@ def _shipped_files(bundle: Path) -> list[str]:
 def _update(copy: Path, name: str, new: bytes, given: set[str]) -> str | None:
     path = copy / name
     old = path.read_bytes() if path.exists() else new
-    new_marks = marks(name, new)
+    new_digests = part_digests(name, new)
     edited = [
-        key for key, mark in marks(name, old).items() if mark not in given and mark != new_marks.get(key)
+        key
+        for key, digest in part_digests(name, old).items()
+        if digest not in given and digest != new_digests.get(key)
     ]
     if not edited:
         _write(path, new)
         return None
-    if not _config(name, new) and new_marks[""] in given:
+    if not _config(name, new) and new_digests[""] in given:
         return None
     ours, theirs = _config(name, new), _config(name, old)
     edits = {key: theirs[key] for key in edited if key in theirs}
-    changed_by_both = {key for key in edited if key in new_marks and new_marks[key] not in given}
+    changed_by_both = {key for key in edited if key in new_digests and new_digests[key] not in given}
     # A part that the user took out, with every reference to it, stays out.
     removed = _references(ours) - _references(ours | edits) - theirs.keys()
     ours = {key: part for key, part in ours.items() if key not in removed}

@@ -23,6 +23,8 @@ PERIPHERAL_ZONE, INNER_GLAND = 1, 2
 
 
 class Tissue(NamedTuple):
+    """The signal and texture of whatever is painted with one label."""
+
     t2w: float
     """On a scale where fat is about 1."""
     adc: float
@@ -42,6 +44,8 @@ class Tissue(NamedTuple):
 
 
 class Shape(NamedTuple):
+    """A mask within a box of the canvas."""
+
     box: Box
     mask: np.ndarray
 
@@ -59,6 +63,8 @@ def dome(centre: float, radius: float, power: float = 2) -> np.ndarray:
 
 @dataclass
 class Canvas:
+    """Each voxel's tissue and zone, before any scanner has seen them."""
+
     rng: np.random.Generator
 
     def __post_init__(self) -> None:

@@ -15,6 +15,7 @@ def smooth_noise(
 
 
 def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
+    """A draw between `low` and `high` whose logarithm is uniform."""
     return float(np.exp(rng.uniform(np.log(low), np.log(high))))
 
 

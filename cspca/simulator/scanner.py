@@ -17,6 +17,8 @@ _ECHO_TIME_RATIO = 0.7
 
 
 class Scanner:
+    """One examination's grids, coils and noise, drawn from a site's ranges."""
+
     def __init__(self, rng: np.random.Generator, site: Site, slab: Slab) -> None:
         self.rng, self.site, self.slab = rng, site, slab
         self.sensitivity = np.exp(rng.uniform(*site.shading) * self._field(70))

@@ -7,6 +7,8 @@ Range = tuple[float, float]
 
 @dataclass(frozen=True)
 class Site:
+    """A kind of hospital, as a range for each setting of its scanners."""
+
     field_of_view_mm: Range = (100, 190)
     matrix: Range = (176, 288)
     """T2W pixels across the field of view."""

@@ -36,6 +36,7 @@ class Slab:
 
 
 def draw_slab(rng: np.random.Generator, site: Site, has_cancer: bool) -> Slab:
+    """A random man's pelvis, on a grid that `site` might choose."""
     canvas = Canvas(rng)
     prostate = Prostate(canvas, Tissues(rng))
     pelvis = Pelvis(prostate, coil=rng.random() < site.endorectal_share)

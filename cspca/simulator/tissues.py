@@ -10,6 +10,8 @@ CORTEX = Tissue(0.05, 1.1)
 
 
 class Tissues:
+    """A `Tissue` for each part of the pelvis."""
+
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
         draw = rng.uniform

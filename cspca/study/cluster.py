@@ -89,9 +89,11 @@ def local_cluster(options: list[dict[str, Any]]) -> Iterator[Client]:
     }
     with dask.config.set(_LOCAL_CONFIG), tempfile.TemporaryDirectory() as scratch:
         # A memory limit of 0 turns off spilling, pausing and killing.
-        each = common | {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
-        each |= {"local_directory": scratch, "dashboard_address": f"{_HOST}:0"}
-        workers = {number: {"cls": Nanny, "options": each | own} for number, own in enumerate(options)}
+        every_worker = common | {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
+        every_worker |= {"local_directory": scratch, "dashboard_address": f"{_HOST}:0"}
+        workers = {
+            number: {"cls": Nanny, "options": every_worker | own} for number, own in enumerate(options)
+        }
         with (
             SpecCluster(
                 workers, scheduler, security=common["security"], silence_logs=logging.CRITICAL

@@ -27,6 +27,8 @@ _SET_BY_THE_STUDY = {
 
 @dataclass(frozen=True)
 class Job:
+    """One run of a bundle's config, with all that decides its result."""
+
     name: str
     kind: str
     """"prepare", "train" or "evaluate"."""
@@ -63,7 +65,7 @@ class Job:
         data = self.data.digest if self.kind == "evaluate" else self.data.training_digest
         # A viewer changes no result, and can be added to a run later.
         config, settings = (
-            {k: v for k, v in each.items() if k != "viewer"} for each in (self.stored_config, self.settings)
+            {k: v for k, v in part.items() if k != "viewer"} for part in (self.stored_config, self.settings)
         )
         described = [config, settings, data, weights_digest, self.initial_weights]
         return text_digest(json.dumps(described, sort_keys=True))[:16]
@@ -102,8 +104,8 @@ class _Maker:
         self.evaluations: dict[tuple[object, ...], Job] = {}
 
     def jobs_of(self, analysis: Analysis) -> Iterator[Job]:
-        tests = [(HELD_OUT, each) for each in analysis.scenarios]
-        tests += [(each, "ideal") for each in analysis.external]
+        tests = [(HELD_OUT, scenario) for scenario in analysis.scenarios]
+        tests += [(cohort, "ideal") for cohort in analysis.external]
         yield from map(self._prepare, (None, *analysis.external))
         for model in product(analysis.backbones, analysis.folds, analysis.seeds):
             backbone = self._train_backbone(*model)
@@ -210,6 +212,6 @@ def _checked(overrides: Field, config: dict[str, Any], config_name: str) -> dict
         if name in _SET_BY_THE_STUDY:
             raise overrides.error(f"cannot set {name!r}, which the study chooses for each job")
         if name not in config:
-            hint = suggestion(name, [each for each in config if each not in _SET_BY_THE_STUDY])
+            hint = suggestion(name, [key for key in config if key not in _SET_BY_THE_STUDY])
             raise overrides.error(f"has {name[:60]!r}, which is not a setting of {config_name}. {hint}")
     return overrides.value

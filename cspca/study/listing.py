@@ -21,6 +21,7 @@ _PICTURE_BYTES = 0.4e6
 
 
 def listing(jobs: list[Job], finished: Collection[str]) -> str:
+    """A line for each job, done or to do, and then a count for each analysis."""
     width = max(len(job.name) for job in jobs)
     lines = [
         f"{'done' if job.name in finished else 'to do':5}  {job.name:{width}}  {', '.join(job.analyses)}"
@@ -58,6 +59,7 @@ def disk_needed(jobs: list[Job], finished: Collection[str], feature_cache_gb: fl
 
 
 def disk_line(needed: dict[str, float]) -> str:
+    """The bytes `needed` for each purpose, as one line in GB."""
     parts = ", ".join(f"{purpose} {size / 1e9:,.1f}" for purpose, size in needed.items())
     return f"Disk still needed: about {sum(needed.values()) / 1e9:,.1f} GB ({parts})"
 
@@ -79,8 +81,8 @@ def _recipe(job: Job) -> dict[str, Any]:
     overrides = {
         key.replace("#", "::").removeprefix(f"recipes::{name}::"): v for key, v in job.settings.items()
     }
-    return config["recipes"][name] | {key: each for key, each in overrides.items() if _is_triple(each)}
+    return config["recipes"][name] | {key: value for key, value in overrides.items() if _is_triple(value)}
 
 
 def _is_triple(value: Any) -> bool:
-    return isinstance(value, list) and [isinstance(each, int | float) for each in value] == [True] * 3
+    return isinstance(value, list) and [isinstance(item, int | float) for item in value] == [True] * 3

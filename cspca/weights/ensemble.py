@@ -77,7 +77,7 @@ class Ensemble(TrainedModel):
 
     @property
     def record(self) -> TrainingRecord:
-        """Whoever any member has seen. No tune set was scored by the whole."""
+        """The patients of all members. It has no tune scores, since the average never met a tune set."""
         records = [record for member in self.members if (record := member.record)]
         return TrainingRecord(
             cohort="",
@@ -87,7 +87,7 @@ class Ensemble(TrainedModel):
             calibrated=self._calibrated_on,
             folds=[
                 sorted(set().union(*fold))
-                for fold in zip_longest(*(each.folds for each in records), fillvalue=[])
+                for fold in zip_longest(*(record.folds for record in records), fillvalue=[])
             ],
         )
 
@@ -176,7 +176,7 @@ def open_model(bundle_root: str | Path, files: Any = None, flip: bool = False) -
 def weights_files(given: Any) -> list[Path]:
     """From a file, a folder, a glob, or several of those in a list or between commas."""
     if isinstance(given, list | tuple) and given:
-        return [file for each in given for file in weights_files(each)]
+        return [file for item in given for file in weights_files(item)]
     if isinstance(given, bool) or not isinstance(given, str | int | Path) or given == "":
         raise InputError(f"--weights_file needs files, a folder or a glob, not {given!r}")
     path = Path(str(given)).expanduser()
@@ -186,7 +186,7 @@ def weights_files(given: Any) -> list[Path]:
     # Not Path.glob, which takes no absolute pattern and would find the hidden scratch file of a killed run.
     found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
     if found:
-        return [file for each in found for file in (weights_files(each) if each.is_dir() else [each])]
+        return [file for match in found for file in (weights_files(match) if match.is_dir() else [match])]
     if "," in str(given) and not path.is_dir():
         return weights_files(str(given).split(","))
     raise InputError(f"{path}: there are no weights here, though --weights_file names it")

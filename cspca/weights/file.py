@@ -78,7 +78,7 @@ class Weights(TrainedModel):
             state = torch.load(self.path, map_location="cpu", weights_only=True)
         except Exception as error:  # A damaged pickle can raise almost anything.
             raise InputError(f"{self.path}: this is damaged, or holds more than tensors") from error
-        if not isinstance(state, dict) or not all(isinstance(each, Tensor) for each in state.values()):
+        if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
             raise InputError(f"{self.path}: this is not a plain state dict of tensors")
         return state
 

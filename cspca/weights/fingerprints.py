@@ -18,6 +18,8 @@ _MOST = 2600
 
 @dataclass(frozen=True)
 class Fingerprints:
+    """Those of the training scans and the tune scans. `|` adds a further layer's."""
+
     trained: frozenset[str] = frozenset()
     tuned: frozenset[str] = frozenset()
     complete: bool = False

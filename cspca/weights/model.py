@@ -134,5 +134,5 @@ class TrainedModel(ABC):
         return {case_id: known for case_id, known in places.items() if 0 < len(known) < count}
 
     def _folds_that_know(self, studies: Sequence[PreparedCase]) -> tuple[dict[str, set[int]], int]:
-        """Also how many folds there are."""
+        """By patient, the adopted folds that learned from him; and the number of folds."""
         return (record.folds_that_know(studies), len(record.folds)) if (record := self.record) else ({}, 0)

@@ -20,6 +20,8 @@ _PAPER_RULES = {"normalisation": "field", "findings_within_mm": None}
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
+    """How a model was trained, how its studies are prepared, and how it decides."""
+
     format_version: int = FORMAT_VERSION
     bundle: str
     backbone: str

@@ -15,6 +15,8 @@ from cspca.data.manifest import Case
 
 @dataclass(frozen=True)
 class TrainingRecord:
+    """Hashes of the patients in each role, and the tune set's scores."""
+
     cohort: str
     """Identifies the dataset by its case ids."""
     trained: list[str]
@@ -62,6 +64,7 @@ class TrainingRecord:
 
 
 def cohort_digest(cases: Iterable[Case]) -> str:
+    """The same for the same case ids, in any order."""
     return _digest(json.dumps(sorted(case.case_id for case in cases)))
 
 

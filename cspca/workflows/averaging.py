@@ -20,7 +20,7 @@ def choose_weights(bundle_root: str | Path, file: Any, flip: Any) -> TrainedMode
 
 
 def one_model(bundle_root: str | Path, file: Any, flip: Any) -> TrainedModel:
-    """For the evidence head."""
+    """As `choose_weights`, for the evidence head, which takes neither an ensemble nor flips."""
     weights = choose_weights(bundle_root, file, flip)
     if weights.is_average:
         raise InputError(

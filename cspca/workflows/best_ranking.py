@@ -16,6 +16,7 @@ _STANDARD_ERRORS = 2
 def choose_head(
     rule: str, evaluator: SupervisedEvaluator, sensitivity_loss: float, start_from: object = None
 ) -> Selection:
+    """The selection that a recipe's `rule` names."""
     rules = {"best_ranking": BestRanking, "most_specific": MostSpecific}
     if rule not in rules:
         raise InputError(f"a recipe's selection must be one of {', '.join(rules)}, not {rule!r}")

@@ -18,21 +18,21 @@ class Start:
         # With no settings, a config may be serving `monai.bundle.load`, which needs the stored network.
         self._is_new = (dataset_dir is not None or recipe is not None) and not flag("fine_tune", fine_tune)
         self.recipe = (
-            recipe if recipe is not None else "demo" if dataset_dir is None else self._for_a_cohort()
+            recipe if recipe is not None else "demo" if dataset_dir is None else self._recipe_for_a_cohort()
         )
 
-    def _for_a_cohort(self) -> str:
-        """A trained network keeps the input and the pace that it knows."""
+    def _recipe_for_a_cohort(self) -> str:
+        """A network that was trained by the paper's recipe, or elsewhere, is fine-tuned by that recipe."""
         stored = self.fine_tuned.provenance.training.get("settings", {}) if self.fine_tuned else {}
-        is_the_papers = stored.get("recipe") == "paper" or RunningConfig.find().starts_from_a_file
-        return "paper" if is_the_papers else "robust"
+        follows_the_paper = stored.get("recipe") == "paper" or RunningConfig.find().starts_from_a_file
+        return "paper" if follows_the_paper else "robust"
 
     def backbone(self, name: str | None, default: str, recipes: dict[str, Any]) -> str:
         """The one named, else that of the bundle's weights, unless that was adopted or a recipe's choice."""
         stored = architecture(None, [self.weights], default)
-        is_a_recipes = any(stored == recipe["backbone"] for recipe in recipes.values())
-        gives_way = self._is_new and (is_a_recipes or isinstance(stored, AdoptedName))
-        return name or (default if gives_way else stored)
+        is_default_of_a_recipe = any(stored == recipe["backbone"] for recipe in recipes.values())
+        is_replaced = self._is_new and (is_default_of_a_recipe or isinstance(stored, AdoptedName))
+        return name or (default if is_replaced else stored)
 
     def backbone_under_head(self, name: str | None, frozen: Weights) -> str:
         """The one named, else that of the weights which are going to be loaded."""

@@ -20,6 +20,7 @@ DEMO_SEED = 2606
 
 @ranks.once
 def dataset_or_demo(dataset_dir: Any, cache_dir: Path) -> Path:
+    """`dataset_dir`, or else the phantom cohort, which is written into the cache once."""
     if dataset_dir is not None:
         return path("dataset_dir", dataset_dir)
     logger.info(

@@ -46,7 +46,7 @@ class FeatureCache:
             parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*samples, strict=True)
         )
         dtype = _working_dtype(image)
-        return Features(logits.to(image.device), *(each.to(image.device, dtype) for each in decoder))
+        return Features(logits.to(image.device), *(level.to(image.device, dtype) for level in decoder))
 
     def _stored_or_computed(self, backbone: Backbone, sample: Tensor) -> list[Tensor]:
         dtype = _working_dtype(sample)
@@ -58,7 +58,7 @@ class FeatureCache:
         logits, *decoder = backbone.features(sample)
         # Rounded whether or not it is stored, so that the budget never changes the result.
         halved = torch.float16 if dtype == torch.float32 else dtype
-        tensors = [logits.cpu(), *(each.to("cpu", halved) for each in decoder)]
+        tensors = [logits.cpu(), *(level.to("cpu", halved) for level in decoder)]
         self._store(path, tensors)
         return tensors
 
@@ -75,7 +75,7 @@ class FeatureCache:
 
     def _make_room(self, size: int) -> bool:
         self.root.mkdir(exist_ok=True)
-        entries = {each.name: each.stat() for each in os.scandir(self.root) if each.name.endswith(".pth")}
+        entries = {entry.name: entry.stat() for entry in os.scandir(self.root) if entry.name.endswith(".pth")}
         used = sum(stat.st_size for stat in entries.values())
         left = min(self.budget, (used + shutil.disk_usage(self.root).free) / 2) - used
         if left < size:

@@ -48,7 +48,7 @@ def train_gland_finder(
     """
     shipped = shipped_finder()
     train, tune = (
-        [each for each in part if each.case.gland and not each.phantom]
+        [study for study in part if study.case.gland and not study.phantom]
         for part in (cohort.train, cohort.tune)
     )
     steps = min(max_steps, epochs * len(train) // BATCH)
@@ -67,7 +67,7 @@ def train_gland_finder(
     adapted = GlandFinder({name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()})
     scans = map(_scan_and_gland, tune)
     before, after = np.mean(
-        [[gland_dice(each, *scan) for each in (shipped, adapted)] for scan in scans], axis=0
+        [[gland_dice(finder, *scan) for finder in (shipped, adapted)] for scan in scans], axis=0
     )
     logger.info(
         "Gland Dice on the tune set: %.3f as shipped, %.3f once adapted. The better finder is kept.",
@@ -79,7 +79,7 @@ def train_gland_finder(
 def gland_dice(finder: GlandFinder, t2w: Volume, gland: Volume) -> float:
     """On the scan's own grid. A refusal counts as 0."""
     try:
-        found, truth = (resampled(each, t2w.grid, nearest=True) > 0 for each in (finder(t2w), gland))
+        found, truth = (resampled(mask, t2w.grid, nearest=True) > 0 for mask in (finder(t2w), gland))
     except InputError:
         return 0.0
     return mask_dice(found, truth)

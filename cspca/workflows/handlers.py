@@ -59,6 +59,8 @@ class SeedEachEpoch:
 
 
 class ClipGradients:
+    """Limits the gradients' total norm between the backward pass and the optimiser's step."""
+
     def __init__(self, max_norm: float) -> None:
         self.max_norm = max_norm
 

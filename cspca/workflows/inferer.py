@@ -21,6 +21,7 @@ _MOST_WORKERS = 12
 
 
 def best_device() -> torch.device:
+    """CUDA if PyTorch can use it, and otherwise the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 

@@ -107,7 +107,7 @@ class CaseLevelLoss(nn.Module):
         self.residual_weight = residual_weight
 
     def forward(self, logits: Tensor, label: Tensor) -> Tensor:
-        fields = [self._of_field(*each) for each in zip(log_odds(logits)[:, 0], label[:, 0], strict=True)]
+        fields = [self._of_field(*pair) for pair in zip(log_odds(logits)[:, 0], label[:, 0], strict=True)]
         return torch.stack(fields).mean() + self.residual_weight * _residual_penalty(logits, label)
 
     def _of_field(self, values: Tensor, label: Tensor) -> Tensor:
@@ -119,10 +119,10 @@ class CaseLevelLoss(nn.Module):
             # The mean of as many voxels as make a detection is never below the score that they would give.
             loss = loss + self._hinge(_mean_of_highest(values[elsewhere], self.min_size))
         if found := lesions(lesion):
-            voxels = (values[each.box][torch.from_numpy(each.mask)] for each in found)
-            scores = [_mean_of_highest(each, max(1, len(each) // 2)) for each in voxels]
+            voxels = (values[region.box][torch.from_numpy(region.mask)] for region in found)
+            scores = [_mean_of_highest(in_lesion, max(1, len(in_lesion) // 2)) for in_lesion in voxels]
             loss = loss + self.lesion_weight * self._hinge(self.margin - torch.stack(scores)).mean()
-            outline = (each[torch.from_numpy(near)][None, None].float() for each in (values, share))
+            outline = (volume[torch.from_numpy(near)][None, None].float() for volume in (values, share))
             loss = loss + self.dice_weight * self.dice(*outline)
         return loss
 

@@ -39,12 +39,14 @@ class ShareOfEpoch(Sampler[int]):
 def training_loader(
     dataset: Dataset, shuffle: bool = False, sampler: Any = None, **settings: Any
 ) -> DataLoader:
+    """A loader of this rank's share of each epoch."""
     if sampler is None:
         sampler = RandomSampler(dataset) if shuffle else SequentialSampler(dataset)
     return loader(dataset, sampler=ShareOfEpoch(sampler), **settings)
 
 
 def tune_loader(dataset: Dataset, **settings: Any) -> DataLoader:
+    """A loader of this rank's share of the tune set, with no study repeated."""
     return loader(dataset, sampler=ranks.share(len(dataset)), **settings)
 
 
@@ -63,12 +65,13 @@ def parallel(network: nn.Module, find_unused_parameters: Any) -> nn.Module:
 
 
 def find_hard_cases(dataset: Dataset, **search: Any) -> list[int]:
+    """Each rank searches its share, and all get the indices that any has found."""
     share = ranks.share(len(dataset))
     with _quiet_about_a_share():
         found = hard_cases.find_hard_cases(
             Dataset([dataset.data[i] for i in share], dataset.transform), **search
         )
-    hard = sorted(index for part in ranks.gather([share[each] for each in found]) for index in part)
+    hard = sorted(index for part in ranks.gather([share[place] for place in found]) for index in part)
     logger.info("%d of %d training examples are hard cases.", len(hard), len(dataset))
     return hard
 

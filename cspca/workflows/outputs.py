@@ -172,8 +172,8 @@ class RunFolder:
         if not (references := self.weights.shift_references):
             return None
         scores = [row["score"] for row in self.writer.rows if row["status"] == "ok"]
-        results = (shift.compare(each, self.statistics, scores) for each in references)
-        result = max(results, key=lambda each: (len(each["moved"]), len(each["signal"])))
+        results = (shift.compare(reference, self.statistics, scores) for reference in references)
+        result = max(results, key=lambda comparison: (len(comparison["moved"]), len(comparison["signal"])))
         logger.log(logging.WARNING if result["moved"] else logging.INFO, "%s", result["summary"])
         return result
 
@@ -185,6 +185,8 @@ class RunFolder:
 
 
 class WriteEachCase:
+    """An evaluator's handler that hands every study to the run folder."""
+
     def __init__(self, run_folder: RunFolder) -> None:
         self.run_folder = run_folder
 

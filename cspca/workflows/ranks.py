@@ -32,6 +32,7 @@ def launched() -> int:
 
 
 def local_device() -> torch.device:
+    """This process's own GPU, or the CPU where there is none."""
     return torch.device("cuda", _local_rank()) if torch.cuda.is_available() else torch.device("cpu")
 
 
@@ -45,6 +46,7 @@ def _local_rank() -> int:
 
 
 def join(device: str | torch.device) -> None:
+    """Open the process group, once `device` is shown to work. Only rank 0 goes on logging."""
     if _group.get() is not None:  # A workflow may be initialised more than once.
         return
     device, local = torch.device(device), _local_rank()
@@ -81,10 +83,12 @@ def leave() -> None:
 
 
 def rank() -> int:
+    """This process's number, from 0."""
     return 0 if _group.get() is None else distributed.get_rank()
 
 
 def count() -> int:
+    """How many processes have joined; 1 without a group."""
     return 1 if _group.get() is None else distributed.get_world_size()
 
 
@@ -98,6 +102,7 @@ def gather(value: Value) -> list[Value]:
 
 
 def wait() -> None:
+    """Return once every rank has come here."""
     gather(None)
 
 

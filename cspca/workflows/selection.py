@@ -81,7 +81,9 @@ def _learned(network: torch.nn.Module) -> dict[str, torch.Tensor]:
     """A copy of what training changes: all of a backbone, running statistics too, or a head's parameters."""
     state = network.state_dict(keep_vars=True)
     whole = isinstance(network, Backbone)
-    return {name: each.detach().cpu().clone() for name, each in state.items() if whole or each.requires_grad}
+    return {
+        name: tensor.detach().cpu().clone() for name, tensor in state.items() if whole or tensor.requires_grad
+    }
 
 
 class Selection:

@@ -46,18 +46,21 @@ def seed_everything(seed: Any) -> None:
 
 
 def whole_number(name: str, value: Any, at_least: int = 0) -> int:
+    """The value of `--name`, which may be neither a float nor a bool."""
     if type(value) is not int or value < at_least:
         raise InputError(f"--{name} must be a whole number of at least {at_least}, not {value!r}")
     return value
 
 
 def number_between(name: str, value: Any, low: float, high: float) -> float:
+    """The value of `--name`, which may equal neither limit."""
     if type(value) not in (int, float) or not low < value < high:
         raise InputError(f"--{name} must be a number above {low} and below {high}, not {value!r}")
     return float(value)
 
 
 def number_from(name: str, value: Any, low: float) -> float:
+    """The value of `--name`, which may equal `low` and must be finite."""
     if type(value) not in (int, float) or not low <= value < math.inf:
         raise InputError(f"--{name} must be a number of at least {low}, not {value!r}")
     return float(value)

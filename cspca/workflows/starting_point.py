@@ -11,6 +11,7 @@ from cspca.workflows.settings import flag
 
 
 def weights_to_fine_tune(weights: Weights, fine_tune: Any) -> Weights | None:
+    """`weights` under `--fine_tune`, and otherwise `None`. An adopted backbone is refused."""
     if not flag("fine_tune", fine_tune):
         return None
     if weights.preparation.intake and not weights.provenance.has_head:
@@ -22,15 +23,17 @@ def weights_to_fine_tune(weights: Weights, fine_tune: Any) -> Weights | None:
 
 
 def preparation(start_from: Weights | None, **settings: Any) -> Preparation:
-    """Trained weights keep the field that they know."""
+    """That of the weights being fine-tuned, or else the one that `settings` describe."""
     return start_from.preparation if start_from else Preparation(**settings)
 
 
 def load(network: Network, start_from: Weights | None) -> Network:
+    """`network`, with the weights of `start_from` in it if there are any."""
     return start_from.load_into(network) if start_from else network
 
 
 def attach_backbone(network: RefinedNetwork, weights: Weights, cache: FeatureCache | None) -> RefinedNetwork:
+    """Load the frozen backbone's weights, and take its features through `cache`."""
     weights.load_into(network.backbone)
     network.feature_cache = cache
     return network

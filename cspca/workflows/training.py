@@ -68,7 +68,7 @@ class Training:
         self.base = self.start_from or self.backbone
         self.demo = self.cohort.phantom or (self.base is not None and self.base.provenance.demo)
         self.processes = ranks.count()
-        self.checkpoint = self.output_dir / f"checkpoint-{self._fingerprint()}.pth"
+        self.checkpoint = self.output_dir / f"checkpoint-{self._checkpoint_digest()}.pth"
 
     @ranks.once
     def start(self) -> None:
@@ -93,7 +93,9 @@ class Training:
         if gland_finder is not None:
             state |= gland_finder.network.state_dict(prefix=GLAND_FINDER)
         elif self.backbone is not None:
-            state |= {f"backbone.{name}": each for name, each in self.backbone.gland_finder_tensors().items()}
+            state |= {
+                f"backbone.{name}": tensor for name, tensor in self.backbone.gland_finder_tensors().items()
+            }
         elif self.base is not None:
             state |= self.base.gland_finder_tensors()
         provenance, record = self._provenance(state), self._record()
@@ -109,7 +111,7 @@ class Training:
         logger.info("It flags a study above a probability of %.3g.", provenance.threshold)
         logger.info("Wrote %s. The logs are in %s.", self.destination.path, self.output_dir)
         raise_if_failed(
-            sum(each.path is None for each in self.cohort.studies), self.output_dir / "splits.csv"
+            sum(study.path is None for study in self.cohort.studies), self.output_dir / "splits.csv"
         )
 
     def _announce(self) -> None:
@@ -124,12 +126,12 @@ class Training:
                 "left. For a quick trial on a coarse grid, add --recipe demo to each training command."
             )
 
-    def _fingerprint(self) -> str:
+    def _checkpoint_digest(self) -> str:
         """Only the same config, studies, backbone and number of processes may resume a checkpoint."""
         config = {key: value for key, value in self.config.content.items() if key not in NO_EFFECT_ON_RESULT}
         cohort = self.cohort
         studies = [
-            [(each.path and each.path.name, each.label) for each in part]
+            [(study.path and study.path.name, study.label) for study in part]
             for part in (cohort.train, cohort.tune)
         ]
         described: list[Any] = [config, studies, self.base and self.base.provenance.sha256]
@@ -204,7 +206,9 @@ class Training:
     def _record(self) -> TrainingRecord:
         trained, tuned = identities(self.cohort.train), identities(self.cohort.tune)
         cohort = self.cohort
-        held_out = identities(each for each in cohort.studies if cohort.splits[each.case.case_id] == "test")
+        held_out = identities(
+            study for study in cohort.studies if cohort.splits[study.case.case_id] == "test"
+        )
         calibrated, folds = [], []
         if self.base is not None and (inherited := self.base.record):
             trained.update(inherited.trained)

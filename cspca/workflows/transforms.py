@@ -47,9 +47,9 @@ def sequences_in(image: Tensor, item: Item) -> tuple[dict[str, np.ndarray], np.n
     """Each sequence of a study's `image`, sharing its memory, and where they are no padding."""
     if not is_framed(image[None]):
         return dict(zip(SEQUENCES, image.numpy(), strict=True)), item["study"].inside
-    taken = item["study"].model_input
+    model_input = item["study"].model_input
     channels = zip(item["preparation"].intake.channels, Frame.unpack(image).voxels.numpy(), strict=True)
-    return dict(channels), reach(taken.scanned, taken.grid)
+    return dict(channels), reach(model_input.scanned, model_input.grid)
 
 
 class RandFieldd(Randomizable, Transform):

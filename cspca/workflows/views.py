@@ -12,6 +12,7 @@ from cspca.workflows.transforms import Item, sequences_in
 
 
 def with_views(items: Sequence[Item], count: int) -> list[Item]:
+    """Each item `count` times, numbered for `Viewd`."""
     views = range(whole_number("recipes#NAME#views", count, at_least=1))
     return [{**item, "view": view} for item in items for view in views]
 

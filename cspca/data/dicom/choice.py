@@ -25,6 +25,7 @@ def candidates(found: Sequence[Series], sequence: str) -> list[Series]:
 
 
 def is_fittable(series: Series) -> bool:
+    """Whether it is diffusion with b-values far enough apart to give an ADC."""
     kind = kind_of(series)
     return (kind == "hbv" or kind.startswith("diffusion")) and can_fit(series.b_values)
 
@@ -50,6 +51,7 @@ def selector(series: Series, found: Sequence[Series]) -> str:
 
 
 def inventory(found: Sequence[Series]) -> str:
+    """Each series and what it is taken for, as messages list them."""
     return ", ".join(f"{series}: {kind_of(series)}" for series in found)
 
 
@@ -61,6 +63,7 @@ def options(found: Sequence[Series], source: Source, sequence: str) -> list[Seri
 
 
 def choose(found: Sequence[Series], source: Source, sequence: str) -> Series:
+    """The only series that fits `sequence`. Of several, the error says how to name one."""
     fitting = options(found, source, sequence)
     if len(fitting) > 1:
         listed = EITHER.join(
@@ -82,7 +85,7 @@ def _named(found: Sequence[Series], source: Source, sequence: str) -> list[Serie
     parts: dict[str, list[Series]] = {}  # An image and its maps may share one series.
     for series in named:
         parts.setdefault(series.uid, []).append(series)
-    return [series for each in parts.values() for series in _part(each, sequence)]
+    return [series for same_uid in parts.values() for series in _part(same_uid, sequence)]
 
 
 def _part(parts: list[Series], sequence: str) -> list[Series]:

@@ -19,6 +19,7 @@ _DEFLATED_CHUNK_BYTES = 2**14  # Inflates to 17 MB at most.
 
 
 def is_zip(path: Path) -> bool:
+    """Judged by the suffix alone, so a damaged zip counts too."""
     return path.suffix.lower() == ".zip" and path.is_file()
 
 
@@ -59,6 +60,7 @@ class Container:
 
 @contextmanager
 def opened(path: Path) -> Iterator[Container]:
+    """The files at `path`. A zip is read in place, and closed after the block."""
     if not is_zip(path):
         yield Container(path, None)
         return

@@ -13,6 +13,8 @@ from cspca.data.diffusion import direction_of
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """One slice: where it is stored, where it lies in the patient, and how it was acquired."""
+
     file: str
     index: int
     """Its place among the frames of its file."""

@@ -29,6 +29,7 @@ _B_RANGE = range(500, 5001)
 
 
 def words_of(description: str) -> str:
+    """In lower case, with a space for any punctuation but the star of T2*."""
     return re.sub(r"[^a-z0-9*]+", " ", description.lower())
 
 

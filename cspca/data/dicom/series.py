@@ -24,6 +24,8 @@ MR_IMAGES = {"1.2.840.10008.5.1.4.1.1.4", "1.2.840.10008.5.1.4.1.1.4.1", "1.2.84
 
 @dataclass
 class Series:
+    """What the headers say of an MR series. It holds no pixels."""
+
     container: Path
     uid: str
     number: str
@@ -118,7 +120,9 @@ def series_in(path: Path, names: Iterable[str], header_of: Callable[[str], Datas
             for uid, name, message in damaged
             if series.uid.startswith(uid) and (uid == series.uid or PurePosixPath(name).parent == folder)
         ]
-    return sorted(found.values(), key=lambda each: (each.identity.study_uid, each.number.zfill(12), each.uid))
+    return sorted(
+        found.values(), key=lambda series: (series.identity.study_uid, series.number.zfill(12), series.uid)
+    )
 
 
 def read_header(container: Container, name: str, classes: Collection[str]) -> Dataset | None:
@@ -142,10 +146,12 @@ def read_header(container: Container, name: str, classes: Collection[str]) -> Da
 
 
 def text_of(header: Dataset, keyword: str) -> str:
+    """The attribute without its padding; empty where it is absent."""
     return "" if header.get(keyword) is None else str(header.get(keyword)).strip()
 
 
 def identity_of(header: Dataset) -> Identity:
+    """The patient, study and frame of reference to which an object belongs."""
     return Identity(
         *(text_of(header, key) for key in ("PatientID", "StudyInstanceUID", "FrameOfReferenceUID"))
     )

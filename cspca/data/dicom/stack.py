@@ -62,7 +62,9 @@ def _merged(
     if len(most_repeated) == 1:
         return np.stack([image for ((_, image),) in distinct]), 1
     # Blank slices are equal without being copies, so they count as whole.
-    is_even = all(len(each) == len(most_repeated) or not each[0][1].any() for each in distinct)
+    is_even = all(
+        len(at_position) == len(most_repeated) or not at_position[0][1].any() for at_position in distinct
+    )
     repeat = f"{_pair(most_repeated[0][0], most_repeated[1][0])} have the same position but other pixels"
     if len({frame.echo_ms for frame, _ in most_repeated}) > 1 and not series.shells:
         raise InputError(f"{name}: holds several echoes, not one volume")
@@ -79,7 +81,8 @@ def _merged(
             f" at this b-value, and that of {most_repeated[0][0].file} has {len(most_repeated)}"
         )
     traces = [
-        trace([image for _, image in each], [frame.direction for frame, _ in each], name) for each in distinct
+        trace([image for _, image in at_position], [frame.direction for frame, _ in at_position], name)
+        for at_position in distinct
     ]
     return np.stack(traces), len(most_repeated)
 

@@ -68,6 +68,7 @@ _BLOCKS = range(0x10, 0x20)
 
 
 def stated_b_value(header: Dataset) -> float | None:
+    """The b-value from a maker's private attributes, else from its text, else `None`."""
     for vendor in _VENDORS:
         if (numbers := _numbers(header, vendor, vendor.b_value)) and numbers[0] >= 0:
             return numbers[0] % vendor.b_value_bias
@@ -84,6 +85,7 @@ def stated_gradient(header: Dataset) -> list[float]:
 
 
 def values_of(value: Any) -> list[Any]:
+    """A list in any case, since pydicom gives a single value bare."""
     return list(value) if isinstance(value, MultiValue | list) else [value]
 
 

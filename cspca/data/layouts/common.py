@@ -14,6 +14,7 @@ PICAI_ID = re.compile(r"(?P<patient>\d{5})_\d{7}")
 
 
 def images_by_stem(files: Iterable[Path]) -> dict[str, Source]:
+    """The images among `files`, by name without suffixes. Two of one name are refused."""
     images: dict[str, Source] = {}
     for file in files:
         if stem := image_stem(file):
@@ -24,6 +25,7 @@ def images_by_stem(files: Iterable[Path]) -> dict[str, Source]:
 
 
 def read_json(path: Path) -> Any:
+    """The file's content, or an `InputError` that names the file."""
     try:
         return json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:

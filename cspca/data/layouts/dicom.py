@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def find_cases(source: Path, files: list[Path]) -> list[Case] | None:
+    """A case for each study among the series. A zip that cannot be read is a case that fails."""
     found, unreadable = {source: list_series(source)}, []
     for path in tqdm([file for file in files if is_zip(file) and file != source], "Reading zips", delay=2):
         try:

@@ -21,6 +21,8 @@ _SLICER_SUFFIX = ".seg.nrrd"
 
 
 class MasksNearby:
+    """Masks named after a case, Slicer's segmentations, and DICOM SEG and RTSTRUCT objects."""
+
     def __init__(self, files: list[Path], containers: list[Path], studies: dict[str, list[Series]]) -> None:
         self._studies = studies
         wanted = {f"{case_id}_{role}" for case_id in studies for role in MASKS}
@@ -81,7 +83,9 @@ def _slicer_files(files: list[Path], studies: dict[str, list[Series]]) -> dict[s
     """Those named after a study, or in a folder that has no other study below it."""
     owners: dict[str | Path, set[str]] = defaultdict(set)
     for case_id, study in studies.items():
-        folders = {folder for each in study for folder in (each.container / each.frames[0].file).parents}
+        folders = {
+            folder for series in study for folder in (series.container / series.frames[0].file).parents
+        }
         names = [f"{case_id}{ending}{_SLICER_SUFFIX}" for ending in ("", "_gland", "_lesion")]
         keys: list[str | Path] = [*names, *(folders if study[0].container.is_dir() else ())]
         for key in keys:

@@ -37,6 +37,8 @@ _GLAND_WORD = re.compile(
 
 @dataclass(frozen=True)
 class Segment:
+    """One outline in a mask file. Its voxels are read only when `mask` is called."""
+
     number: int
     name: str
     code: str
@@ -71,7 +73,7 @@ def chosen_mask(segments: Sequence[Segment], source: Source, role: str, *, holds
         if role == "gland" and masks:
             masks += _cut_out(_union(masks, source), segments)
         if unknown := [
-            each for each in segments if not each.role and each not in chosen and role == "lesion"
+            segment for segment in segments if not segment.role and segment not in chosen and role == "lesion"
         ]:
             notes.append(
                 f"{WARNING}segment {_listed(unknown)} is left out, as its name does not say what it is"
@@ -84,23 +86,23 @@ def chosen_mask(segments: Sequence[Segment], source: Source, role: str, *, holds
 
 def _named(segments: Sequence[Segment], source: Source) -> list[Segment]:
     def called(name: str) -> list[Segment]:
-        by_name = [each for each in segments if each.name.casefold() == name.strip().casefold()]
-        return by_name or [each for each in segments if str(each.number) == name.strip()]
+        by_name = [segment for segment in segments if segment.name.casefold() == name.strip().casefold()]
+        return by_name or [segment for segment in segments if str(segment.number) == name.strip()]
 
     found = (
         [called(source.segment)] if called(source.segment) else [*map(called, source.segment.split(TOGETHER))]
     )
     if not all(found):
         raise InputError(f"{source.path}: has no segment {source.segment!r}; it holds {_listed(segments)}")
-    return [segment for each in found for segment in each]
+    return [segment for matches in found for segment in matches]
 
 
 def _by_role(segments: Sequence[Segment], source: Source, role: str, holds_both: bool) -> list[Segment]:
-    if fitting := [each for each in segments if each.role == role]:
+    if fitting := [segment for segment in segments if segment.role == role]:
         return fitting
-    if not (holds_both or any(each.role for each in segments)):  # The column is all that says what they are.
-        return list(segments)
-    if role == "lesion" and holds_both and not any(each.may_be_lesion for each in segments):
+    if not (holds_both or any(segment.role for segment in segments)):
+        return list(segments)  # The column is all that says what they are.
+    if role == "lesion" and holds_both and not any(segment.may_be_lesion for segment in segments):
         return []
     raise InputError(
         f"{source.path}: no segment is known to be the {role} among {_listed(segments)};"

@@ -25,6 +25,8 @@ _SEGMENTATIONS = ("1.2.840.10008.5.1.4.1.1.66.4", "1.2.840.10008.5.1.4.1.1.66.7"
 
 @dataclass(frozen=True)
 class DicomMask:
+    """A SEG or RTSTRUCT object, known by its header."""
+
     container: Path
     file: str
     header: Dataset
@@ -59,7 +61,8 @@ class DicomMask:
         if role == "lesion" and text_of(self.header, "Manufacturer") == OUR_MANUFACTURER:
             return False
         return any(
-            each.role == role and not (role == "lesion" and each.is_automatic) for each in self.segments()
+            segment.role == role and not (role == "lesion" and segment.is_automatic)
+            for segment in self.segments()
         )
 
     def _pixels(self) -> np.ndarray:
@@ -86,11 +89,13 @@ def list_masks(path: Path) -> list[DicomMask]:
 
 
 def mask_selector(mask: DicomMask, found: Sequence[DicomMask]) -> str:
+    """What a manifest can call `mask`: its first name that no other has, else its last."""
     others = {name for other in found if other is not mask for name in other.names}
     return next((name for name in mask.names if name and name not in others), mask.names[-1])
 
 
 def choose_masks(source: Source, role: str) -> list[DicomMask]:
+    """Those that `source` names, or else the only one that is known to have the `role`."""
     if not (found := list_masks(source.path)):
         raise InputError(f"{source.path}: is not NIfTI, MHA or NRRD, and holds no DICOM SEG or RTSTRUCT")
     if source.series:
@@ -114,6 +119,7 @@ def choose_masks(source: Source, role: str) -> list[DicomMask]:
 
 
 def read_dicom_mask(source: Source, role: str, scans: Sequence[Volume], *, holds_both: bool) -> Volume:
+    """The gland or the lesion from the chosen objects, which must be of one patient."""
     masks = choose_masks(source, role)
     if len({mask.identity.patient_id for mask in masks}) > 1:
         raise InputError(f"{source}: these masks are of different patients")

@@ -17,12 +17,14 @@ from cspca.data.volume import Volume, checked_volume
 
 
 def referenced_series(header: Dataset) -> set[str]:
+    """The UIDs of the series that it was drawn on."""
     return {str(item.get("SeriesInstanceUID")) for item in header.get("ReferencedSeriesSequence") or ()}
 
 
 def segments_of(
     header: Dataset, name: str, pixels: Callable[[], np.ndarray], scans: Sequence[Volume]
 ) -> list[Segment]:
+    """Its segments. `pixels` is called once at most, when a mask is first needed."""
     stored = cache(pixels)
     return [
         Segment(

@@ -17,6 +17,7 @@ _TYPE = re.compile(r"TerminologyEntry:[^~|]*~[^~|]*~([^~|]*)")
 
 
 def slicer_numbers(header: Mapping[str, str]) -> list[int]:
+    """The N of each segment that Slicer's header describes under `SegmentN`."""
     return sorted(int(match[1]) for key in header if (match := _NAME.fullmatch(key)))
 
 
@@ -34,6 +35,7 @@ def slicer_segments(header: Mapping[str, str], layers: Sequence[Volume]) -> list
 
 
 def slicer_roles(header: Mapping[str, str]) -> set[str]:
+    """What its segments are taken for, from the header alone."""
     return {_described(header, number, lambda: None).role for number in slicer_numbers(header)}
 
 

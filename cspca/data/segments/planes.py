@@ -25,6 +25,7 @@ def scan_through(
 
 
 def are_whole(slices: np.ndarray, step_mm: float) -> bool:
+    """Whether every position, counted in slices of `step_mm`, lies on a slice."""
     return bool(np.abs(slices - np.rint(slices)).max() < min(SAME_PLANE_MM / step_mm, 0.25))
 
 

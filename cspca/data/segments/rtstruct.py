@@ -21,6 +21,7 @@ _ON_THE_LINE = 0.02
 
 
 def referenced_series(header: Dataset) -> set[str]:
+    """The UIDs of the series that it was drawn on."""
     return {
         str(series.get("SeriesInstanceUID"))
         for frame in header.get("ReferencedFrameOfReferenceSequence") or ()
@@ -30,6 +31,7 @@ def referenced_series(header: Dataset) -> set[str]:
 
 
 def segments_of(header: Dataset, name: str, scans: Sequence[Volume]) -> list[Segment]:
+    """Its structures, each with its name and coded type."""
     codes = {
         item.ReferencedROINumber: " ".join(
             [str(item.get("RTROIInterpretedType") or "")]
@@ -61,10 +63,10 @@ def _mask(header: Dataset, number: int, name: str, scans: Sequence[Volume]) -> V
     ]
     if not drawn:
         return None
-    closed = [each for each in drawn if str(each.ContourGeometricType).startswith("CLOSED")]
+    closed = [contour for contour in drawn if str(contour.ContourGeometricType).startswith("CLOSED")]
     if not closed:
         raise InputError(f"{name}: structure {number} is points or lines, which enclose no volume")
-    contours = [np.array(each.ContourData, dtype=float).reshape(-1, 3) for each in closed]
+    contours = [np.array(contour.ContourData, dtype=float).reshape(-1, 3) for contour in closed]
     lattice, axis = _lattice(contours, scans, f"{name}: structure {number}")
     corners = lattice.to_indices(np.concatenate(contours))
     start = np.floor(corners.min(axis=0)).astype(int)

@@ -10,7 +10,7 @@ from analysis.files import written_whole
 from analysis.optional import require_extra
 from analysis.verdict import Verdict
 from cspca.data.manifest import Case
-from cspca.results.dicom.edition import Edition, names_unspoken, result_mark
+from cspca.results.dicom.edition import Edition, result_mark, without_name_warnings
 from cspca.results.dicom.source import SourceImages
 from cspca.weights.provenance import Provenance
 
@@ -36,7 +36,7 @@ def dicom_objects(
     segments, labels = segments_of(verdict, edition)
     mark = result_mark(edition.provenance, verdict.study)
     try:
-        with names_unspoken():
+        with without_name_warnings():
             outlines = segmentation(source.headers, labels[source.slices], segments, edition, mark)
             objects = {"segmentation.dcm": outlines}
             if pictured:

@@ -57,7 +57,7 @@ class Edition:
 
 
 @contextmanager
-def names_unspoken() -> Iterator[None]:
+def without_name_warnings() -> Iterator[None]:
     """highdicom would print the name of each patient who has only one."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*intended person name")

@@ -11,7 +11,7 @@ from analysis.privacy import without_paths
 from analysis.verdict import Verdict
 from cspca.data.manifest import Case
 from cspca.results.dicom import terms
-from cspca.results.dicom.edition import REPORT, Edition, names_unspoken
+from cspca.results.dicom.edition import REPORT, Edition, without_name_warnings
 from cspca.results.dicom.segmentation import Segment
 from cspca.results.dicom.source import SourceImages, completed
 
@@ -59,7 +59,7 @@ def failure_report(header: Dataset, reason: str, edition: Edition) -> Dataset:
         sr.CodeContentItem(codes.DCM.SummaryOfDetections, codes.DCM.Failed, "CONTAINS"),
         *_comments([reason], edition),
     ]
-    with names_unspoken():
+    with without_name_warnings():
         return sr.EnhancedSR(
             evidence=[completed(header)],
             content=content,

@@ -15,6 +15,8 @@ from cspca.results.dicom.edition import SEGMENTATION, Edition
 
 @dataclass(frozen=True)
 class Segment:
+    """A finding as the segmentation and the report both know it. Its volume is on the scan's grid."""
+
     label: str
     finding: dict[str, Any]
     volume_mm3: float

@@ -35,6 +35,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 
 @dataclass(frozen=True)
 class SourceImages:
+    """The series' headers, and where each of its frames lies in the result's arrays."""
+
     series: Series
     by_file: dict[str, Dataset]
     slices: np.ndarray

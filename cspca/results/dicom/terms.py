@@ -13,6 +13,7 @@ from cspca.results.dicom.source import SourceImages
 
 
 def private(value: str, meaning: str) -> Code:
+    """A code in cspca's own scheme."""
     return Code(value.upper(), "99CSPCA", meaning)
 
 
@@ -38,6 +39,7 @@ _NG_PER_ML2 = Code("ng/ml/ml", "UCUM", "ng/ml/ml")
 
 
 def study_measurements(case: Case, count: int, gland_ml: float) -> list[Any]:
+    """The number of findings and the gland's volume, and PSA and its density if known."""
     known = psa_fields(case.case_id, case.strata, gland_ml)
     return _measured(
         (private("findings", "Number of findings"), count, codes.UCUM.NoUnits),
@@ -48,6 +50,7 @@ def study_measurements(case: Case, count: int, gland_ml: float) -> list[Any]:
 
 
 def finding_measurements(segment: Segment, source: SourceImages) -> list[Any]:
+    """Its size, probability, ADC and image number, and its evidence if it has any."""
     finding, units = segment.finding, codes.UCUM
     header, frame = source.image_at(finding["slice"])
     image = sr.SourceImageForMeasurement(
@@ -72,6 +75,7 @@ def finding_measurements(segment: Segment, source: SourceImages) -> list[Any]:
 
 
 def finding_places(finding: dict[str, Any]) -> list[Any]:
+    """Its side and level, and its zone if that is known."""
     rows = [
         (codes.SCT.Laterality, _SIDES[finding["side"]]),
         (private("level", "Level"), _LEVELS[finding["level"]]),

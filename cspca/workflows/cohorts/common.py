@@ -24,12 +24,13 @@ def raise_if_failed(failed: int, table: Path) -> None:
 def dataset_item(
     study: PreparedCase, preparation: Preparation, left_out: dict[str, set[int]]
 ) -> dict[str, Any]:
+    """What a config's transforms start from."""
     folds = {"folds_left_out": left_out[study.case.case_id]} if study.case.case_id in left_out else {}
     return {"prepared": study, "preparation": preparation, **folds}
 
 
 def held_out_earlier(weights: TrainedModel | None, cases: Sequence[Case], fold: int) -> dict[str, bool]:
-    """A patient is held out only if no member of that fold has seen them."""
+    """By patient, whether training on `fold` held him out: true only if every member of that fold did."""
     earlier_roles: dict[str, bool] = {}
     for member in weights.members if weights else ():
         if member.provenance.fold == fold and (record := member.record):
@@ -40,16 +41,19 @@ def held_out_earlier(weights: TrainedModel | None, cases: Sequence[Case], fold: 
 
 
 def labels_by_case(studies: Sequence[PreparedCase]) -> dict[str, int | None]:
+    """Each case id's label, with `None` where it is unknown."""
     return {study.case.case_id: study.label for study in studies}
 
 
 def log_failures(studies: Sequence[PreparedCase]) -> None:
+    """Warn of each study that could not be prepared, with the reason."""
     for study in studies:
         if study.path is None:
             logger.warning("%s failed: %s", study.case.case_id, study.reason)
 
 
 def refuse_demo_weights(weights: TrainedModel, studies: Sequence[PreparedCase], allowed: Any) -> None:
+    """Stop if weights from phantoms would meet a real scan, unless that is `allowed`."""
     real = [study.case.case_id for study in studies if study.path is not None and not study.phantom]
     weights.refuse_real_scans(real, flag("allow_demo_weights", allowed))
 

@@ -51,9 +51,9 @@ class RunCohort:
         cases = load_dataset(dataset)
         digest = cohort_digest(cases)
         held_out = {
-            each.provenance.fold
-            for each in weights.members
-            if (seen := each.record) and seen.cohort == digest
+            member.provenance.fold
+            for member in weights.members
+            if (record := member.record) and record.cohort == digest
         }
         if fold is None and len(held_out) == 1 and (unseen_only or dataset_dir is None):
             (fold,) = held_out
@@ -79,7 +79,7 @@ class RunCohort:
         refuse_demo_weights(weights, self.studies, allow_demo_weights)
         if unseen_only:
             self._refuse_seen(dataset, weights)
-        self.seen = self._acquaintances(weights)
+        self.seen = self._seen_column(weights)
         self.folds_left_out = weights.folds_left_out(self.studies)
         log_folds_left_out(self.folds_left_out)
 
@@ -93,12 +93,12 @@ class RunCohort:
                 )
             if seen := list(member.seen(self.studies)):
                 raise InputError(
-                    f"{dataset}: {member} was trained or tuned on the patient or scan of {_some(seen)}, "
+                    f"{dataset}: {member} was trained or tuned on the patient or scan of {_first_few(seen)}, "
                     f"so results would be inflated. Evaluate {own_fold}other patients; if another cohort "
                     "merely reuses the ids, give it its own patient_id values"
                 )
 
-    def _acquaintances(self, weights: TrainedModel) -> dict[str, str]:
+    def _seen_column(self, weights: TrainedModel) -> dict[str, str]:
         is_known = all(member.knows_its_patients for member in weights.members)
         seen = {study.case.case_id: "" if is_known else UNKNOWN for study in self.studies}
         if weights.provenance.calibration and (record := weights.record):
@@ -113,5 +113,5 @@ class RunCohort:
         ]
 
 
-def _some(case_ids: Sequence[str]) -> str:
+def _first_few(case_ids: Sequence[str]) -> str:
     return ", ".join(case_ids[:3]) + (f" and {len(case_ids) - 3} more" if len(case_ids) > 3 else "")

@@ -65,7 +65,7 @@ class TrainingCohort:
         self.digest = cohort_digest(cases)
         record = backbone and backbone.record
         if backbone and record and record.cohort == self.digest and self.fold != backbone.provenance.fold:
-            raise self._untestable(backbone)
+            raise self._fold_was_seen(backbone)
         gaps = backbone.gaps if backbone else Gaps(modality_dropout > 0, ShippedFinder())
         self.studies = ranks.once(prepare_cohort)(cases, preparation, cache_dir, gaps=gaps)
         if backbone:
@@ -82,7 +82,7 @@ class TrainingCohort:
         if backbone and own_fold not in (None, self.fold):
             tested = {case_id for case_id, split in deal(self.fold).items() if split == "test"}
             if tested & seen.keys() or self._looks_like_the_cohort_of(backbone, deal):
-                raise self._untestable(backbone)
+                raise self._fold_was_seen(backbone)
         self.splits = deal(
             self.fold,
             earlier_roles=held_out_earlier(backbone, cases, self.fold) | dict.fromkeys(roles, False),
@@ -135,7 +135,7 @@ class TrainingCohort:
         ]
         return pd.DataFrame(rows, dtype=object)
 
-    def _untestable(self, backbone: Weights) -> InputError:
+    def _fold_was_seen(self, backbone: Weights) -> InputError:
         return InputError(
             f"{backbone.path} was trained on the patients of fold {self.fold}, which could then not be "
             f"tested. Use --fold {backbone.provenance.fold}, or train a backbone for fold {self.fold}"
@@ -149,17 +149,16 @@ class TrainingCohort:
             splits = deal(backbone.provenance.fold)
         except InputError:  # The dataset has no such fold.
             return False
-        used = [(splits[each.case.case_id], each) for each in self.studies]
-        used = [(split, each) for split, each in used if not _why_unused(each, split)]
-        train = [each.label for split, each in used if split == "train"]
+        used = [(splits[study.case.case_id], study) for study in self.studies]
+        used = [(split, study) for split, study in used if not _why_unused(study, split)]
+        train = [study.label for split, study in used if split == "train"]
         counts = len(train), train.count(1), sum(split == "tune" for split, _ in used)
         stated = backbone.provenance.training
         return counts == (stated.get("studies"), stated.get("cancers"), stated.get("tune_studies"))
 
-    def _lacking(self, split: str) -> str:
+    def _missing_class(self, split: str) -> str:
         """The class of which a split has no study, in words; else nothing."""
-        studies = (each for each in self.studies if self.splits[each.case.case_id] == split)
-        labels = {each.label for each in studies if not self._why_unused(each)}
+        labels = {study.label for study in self._usable(split)}
         return "no cancer" if 1 not in labels else "" if 0 in labels else "no study without cancer"
 
     def _refuse_one_scan_in_two_sets(self, dataset: Path) -> None:
@@ -172,10 +171,9 @@ class TrainingCohort:
                 )
 
     def _usable(self, split: str) -> list[PreparedCase]:
-        studies = sorted(self.studies, key=lambda study: study.case.case_id)
-        return [
-            each for each in studies if self.splits[each.case.case_id] == split and not self._why_unused(each)
-        ]
+        studies = (study for study in self.studies if self.splits[study.case.case_id] == split)
+        usable = (study for study in studies if not self._why_unused(study))
+        return sorted(usable, key=lambda study: study.case.case_id)
 
     def _why_unused(self, study: PreparedCase) -> str:
         return _why_unused(study, self.splits[study.case.case_id])
@@ -192,7 +190,7 @@ class TrainingCohort:
             *(self.fold, len(self.train), len(self.tune), tested),
         )
         for split, consequence in _WITH_ONE_CLASS.items():
-            if lacking := self._lacking(split):
+            if lacking := self._missing_class(split):
                 logger.warning("The %s set of fold %d has %s, so %s.", split, self.fold, lacking, consequence)
 
 
