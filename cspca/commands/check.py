@@ -4,7 +4,6 @@ import argparse
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 
 import pandas as pd
@@ -13,12 +12,13 @@ from analysis.errors import InputError
 from analysis.files import read_table, write_table
 from cspca.data.cohort import PreparedCase, prepare_cohort, repeated_scans
 from cspca.data.dataset import read_dataset
-from cspca.data.dicom.series import list_series
+from cspca.data.dicom.series import recent_series
 from cspca.data.gaps import Gaps
 from cspca.data.preparation import Preparation
 from cspca.data.repeats import choose_repeats
 from cspca.data.thumbnails import STUDIES_PER_SHEET, draw_repeats, draw_sheet
 from cspca.glands.shipped import ShippedFinder
+from cspca.runner.bundles import find_bundle
 
 _LABEL_NAMES = {1: "positive", 0: "negative", None: "unknown"}
 
@@ -50,9 +50,12 @@ def run(arguments: argparse.Namespace) -> int:
             pictures=arguments.out,
         )
         _draw_sheets(arguments.out, results)
-    catalogue = lru_cache(maxsize=4)(list_series)
+    catalogue = recent_series()
     repeats = [
-        each for result in results if not result.path for each in choose_repeats(result.case, catalogue)[1]
+        repeat
+        for result in results
+        if not result.path
+        for repeat in choose_repeats(result.case, catalogue)[1]
     ]
     draw_repeats(arguments.out, repeats)
     found = list(_study_problems(results))
@@ -74,7 +77,7 @@ def _needs(bundle: Path | None) -> tuple[Preparation, Gaps]:
         return Preparation(), Gaps(gland_finder=ShippedFinder())
     from cspca.weights import open_model  # Imports torch, which takes seconds.
 
-    weights = open_model(bundle)
+    weights = open_model(find_bundle(bundle))
     return weights.preparation, weights.gaps
 
 

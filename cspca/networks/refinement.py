@@ -1,18 +1,19 @@
 """P2a: a small head that adds a residual to a frozen backbone's logits."""
 
 from collections.abc import Callable
-from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cspca.networks.base import Backbone, Features, Network
+from cspca.networks.base import Backbone, Features, OnFrozenBackbone
 from cspca.networks.enlarged import convolve_enlarged
 from cspca.networks.layers import Float32Conv, convolve, instance_norm, pointwise
 
 
 class RefinementHead(nn.Module):
+    """From the decoder's three finest levels to a residual for the two logits."""
+
     def __init__(self, feature_channels: tuple[int, int, int], width: int = 32) -> None:
         super().__init__()
         fine, middle, coarse = feature_channels
@@ -37,17 +38,13 @@ class RefinementHead(nn.Module):
         return residual
 
 
-class RefinedNetwork(Network):
+class RefinedNetwork(OnFrozenBackbone):
+    """The backbone's logits plus the head's residual. Only the head learns."""
+
     def __init__(self, backbone: Backbone) -> None:
-        super().__init__()
-        self.backbone = backbone.requires_grad_(False).eval()
+        super().__init__(backbone)
         self.head = RefinementHead(backbone.feature_channels)
         self.feature_cache: Callable[[Backbone, Tensor], Features] | None = None
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self.backbone.eval()
-        return self
 
     def _features(self, image: Tensor) -> Features:
         cache = self.feature_cache

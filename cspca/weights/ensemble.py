@@ -17,6 +17,7 @@ from analysis.errors import InputError
 from analysis.files import write_json, written_whole
 from analysis.verdict import EVEN_ODDS, Decision
 from cspca.data.digests import text_digest
+from cspca.data.layouts.common import read_json
 from cspca.weights.file import Weights, keep_a_copy
 from cspca.weights.model import ENSEMBLE_LIST, TrainedModel
 from cspca.weights.provenance import Provenance
@@ -52,15 +53,16 @@ class Ensemble(TrainedModel):
     def provenance(self) -> Provenance:
         parts = [member.provenance for member in self.members]
         extras: dict[str, Any] = {"ensemble": {"size": len(parts), "flip": self.flip}}
-        if all("bare_threshold" in part.extras for part in parts):
-            extras["bare_threshold"] = statistics.mean([part.extras["bare_threshold"] for part in parts])
-        if needs := {need for part in parts for need in part.extras.get("needs", ())}:
+        bare = [part.bare_threshold for part in parts if part.bare_threshold is not None]
+        if len(bare) == len(parts):
+            extras["bare_threshold"] = statistics.mean(bare)
+        if needs := {need for part in parts for need in part.needs}:
             extras["needs"] = sorted(needs)
-        if self.stored:
-            extras["calibration"] = self.stored["calibration"]
-        return replace(
+        whole = replace(
             parts[0],
-            threshold=EVEN_ODDS if self._threshold is None else self._threshold,
+            threshold=EVEN_ODDS
+            if self._calibrated_alone
+            else statistics.mean([part.threshold for part in parts]),
             demo=any(part.demo for part in parts),
             modality_dropout=min(part.modality_dropout for part in parts),
             seed=_common([part.seed for part in parts]),
@@ -71,26 +73,26 @@ class Ensemble(TrainedModel):
             backbone_sha256=self._digest("backbone_sha256"),
             extras=extras,
         )
+        return whole.calibrated(self.stored["calibration"]) if self.stored else whole
 
     @property
     def record(self) -> TrainingRecord:
-        """Whoever any member has seen. No tune set was scored by the whole."""
+        """The patients of all members. It has no tune scores, since the average never met a tune set."""
         records = [record for member in self.members if (record := member.record)]
         return TrainingRecord(
             cohort="",
             trained=sorted({key for record in records for key in record.trained}),
             tuned=sorted({key for record in records for key in record.tuned}),
             tune_scores={},
-            calibrated=self.stored.get("calibrated", []),
+            calibrated=self._calibrated_on,
             folds=[
                 sorted(set().union(*fold))
-                for fold in zip_longest(*(each.folds for each in records), fillvalue=[])
+                for fold in zip_longest(*(record.folds for record in records), fillvalue=[])
             ],
         )
 
     def decision(self, threshold: float | None = None) -> Decision:
-        if threshold is None and self._threshold is None:
-            member = next(member for member in self.members if "calibration" in member.provenance.extras)
+        if threshold is None and (member := self._calibrated_alone):
             raise InputError(
                 f"the threshold of {member} ({member.provenance.threshold:.6g}) was set for that model "
                 f"alone, and does not hold for {self}. Give --threshold {EVEN_ODDS}; `cspca calibrate` "
@@ -103,7 +105,8 @@ class Ensemble(TrainedModel):
         return self.models_dir / "records" / f"ensemble-{self._digest('sha256')}.json"
 
     def save_calibration(self, calibration: dict[str, Any], calibrated: list[str]) -> None:
-        write_json(self.calibration_path, {"calibration": calibration, "calibrated": calibrated})
+        write_json(self._patients_path(calibration), calibrated)
+        write_json(self.calibration_path, {"calibration": calibration})
         for stale in ("stored", "provenance"):
             vars(self).pop(stale, None)
 
@@ -138,33 +141,34 @@ class Ensemble(TrainedModel):
 
     @cached_property
     def stored(self) -> Mapping[str, Any]:
-        """Its calibration, and who set it, if it has one."""
-        path = self.calibration_path
-        try:
-            return json.loads(path.read_bytes()) if path.exists() else {}
-        except ValueError as error:
-            raise InputError(f"{path}: this calibration is damaged; move it away ({error})") from error
+        """What its `calibration_path` holds, if anything."""
+        return read_json(self.calibration_path) if self.calibration_path.exists() else {}
+
+    def _patients_path(self, calibration: dict[str, Any]) -> Path:
+        """Who set a calibration is kept apart from it, since a container takes in the calibration's file."""
+        return self.models_dir / "records" / f"calibrated-{text_digest(json.dumps(calibration))}.json"
 
     @property
-    def _threshold(self) -> float | None:
-        """Its own calibration's, else the mean of its members', if none of them is calibrated."""
-        if self.stored:
-            return self.stored["calibration"]["threshold"]
-        parts = [member.provenance for member in self.members]
-        return (
-            None
-            if any("calibration" in part.extras for part in parts)
-            else statistics.mean([part.threshold for part in parts])
-        )
+    def _calibrated_on(self) -> list[str]:
+        path = self._patients_path(self.stored.get("calibration", {}))
+        return read_json(path) if path.exists() else self.stored.get("calibrated", [])  # As releases had it.
+
+    @property
+    def _calibrated_alone(self) -> Weights | None:
+        """A member whose threshold does not hold for the whole, unless that has a calibration too."""
+        calibrated = (member for member in self.members if member.provenance.calibration)
+        return None if self.stored else next(calibrated, None)
 
 
 def open_model(bundle_root: str | Path, files: Any = None, flip: bool = False) -> TrainedModel:
     """The bundle's own model, or that of `files` as `weights_files` reads them."""
     own = Weights(bundle_root)
-    paths, list_path = [own.path] if files is None else weights_files(files), own.models_dir / ENSEMBLE_LIST
-    if files is None and not own.path.exists() and list_path.exists():
-        listing = json.loads(list_path.read_bytes())
+    if files is None and (listing := own.stored_ensemble):
         paths, flip = [own.models_dir / name for name in listing["members"]], flip or listing["flip"]
+        if absent := [path for path in paths if not path.is_file()]:
+            raise InputError(f"{absent[0]}: this member of the ensemble is gone; attach its export again")
+    else:
+        paths = [own.path] if files is None else weights_files(files)
     members = [Weights(bundle_root, path) for path in paths]
     return Ensemble(bundle_root, members, flip) if flip or len(members) > 1 else members[0]
 
@@ -172,7 +176,7 @@ def open_model(bundle_root: str | Path, files: Any = None, flip: bool = False) -
 def weights_files(given: Any) -> list[Path]:
     """From a file, a folder, a glob, or several of those in a list or between commas."""
     if isinstance(given, list | tuple) and given:
-        return [file for each in given for file in weights_files(each)]
+        return [file for item in given for file in weights_files(item)]
     if isinstance(given, bool) or not isinstance(given, str | int | Path) or given == "":
         raise InputError(f"--weights_file needs files, a folder or a glob, not {given!r}")
     path = Path(str(given)).expanduser()
@@ -182,7 +186,7 @@ def weights_files(given: Any) -> list[Path]:
     # Not Path.glob, which takes no absolute pattern and would find the hidden scratch file of a killed run.
     found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
     if found:
-        return [file for each in found for file in (weights_files(each) if each.is_dir() else [each])]
+        return [file for match in found for file in (weights_files(match) if match.is_dir() else [match])]
     if "," in str(given) and not path.is_dir():
         return weights_files(str(given).split(","))
     raise InputError(f"{path}: there are no weights here, though --weights_file names it")

@@ -1,8 +1,6 @@
 """A bundle's weights on disk: checked when read, and never lost when replaced."""
 
-import hashlib
 import io
-import json
 import logging
 import shutil
 import tempfile
@@ -21,6 +19,8 @@ from torch import Tensor
 from analysis.errors import InputError
 from analysis.files import writing, written_whole
 from analysis.folders import LOCK
+from cspca.data.digests import content_digest
+from cspca.data.layouts.common import read_json
 from cspca.networks import BACKBONES, DEFAULT_BACKBONE, Network
 from cspca.networks.base import GLAND_FINDER, weights_digest
 from cspca.networks.design import AdoptedName, designs_in
@@ -50,9 +50,20 @@ class Weights(TrainedModel):
     def members(self) -> list["Weights"]:
         return [self]
 
+    @property
+    def stored_ensemble(self) -> dict[str, Any] | None:
+        """The bundle's `ensemble.json`, if it stands in for this file."""
+        listed = self.models_dir / ENSEMBLE_LIST
+        if self.path != self.models_dir / "model.pt" or self.path.exists() or not listed.exists():
+            return None
+        listing = read_json(listed)
+        if not (isinstance(listing, dict) and listing.keys() >= {"members", "flip", "demo"}):
+            raise InputError(f"{listed}: was not written by cspca; move it away")
+        return listing
+
     @cached_property
     def state(self) -> dict[str, Tensor]:
-        if not self.path.is_file() and (self.models_dir / ENSEMBLE_LIST).exists():
+        if self.stored_ensemble:
             raise InputError(
                 f"{self.bundle_root}: holds an ensemble, and this needs one model. Name one of the files in "
                 f"{self.models_dir / 'members'}, as with --backbone_file or --weights_file"
@@ -67,7 +78,7 @@ class Weights(TrainedModel):
             state = torch.load(self.path, map_location="cpu", weights_only=True)
         except Exception as error:  # A damaged pickle can raise almost anything.
             raise InputError(f"{self.path}: this is damaged, or holds more than tensors") from error
-        if not isinstance(state, dict) or not all(isinstance(each, Tensor) for each in state.values()):
+        if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
             raise InputError(f"{self.path}: this is not a plain state dict of tensors")
         return state
 
@@ -148,15 +159,14 @@ class Weights(TrainedModel):
                 raise InputError(f"{error}. To train anew, move the file away") from error
 
     def refuse_demo_over_real(self, demo: bool) -> None:
-        stored = self.path if self.path.exists() else self.models_dir / ENSEMBLE_LIST
-        if not demo or not stored.exists():
+        if not demo:
             return
-        is_file = stored == self.path
-        if not (
-            Weights(self.bundle_root, stored).provenance.demo
-            if is_file
-            else json.loads(stored.read_bytes())["demo"]
-        ):
+        if listing := self.stored_ensemble:
+            stored, is_real = self.models_dir / ENSEMBLE_LIST, not listing["demo"]
+        else:
+            stored = self.path
+            is_real = stored.exists() and not Weights(self.bundle_root, stored).provenance.demo
+        if is_real:
             raise InputError(
                 f"{stored} was trained on real scans, and the demo never replaces it. Run the demo in a "
                 "copy of the bundles (`cspca init DIR`), or move the file away"
@@ -204,8 +214,7 @@ class Weights(TrainedModel):
         return self.path
 
     def save_calibration(self, calibration: dict[str, Any], calibrated: list[str]) -> None:
-        extras = self.provenance.extras | {"calibration": calibration}
-        provenance = replace(self.provenance, threshold=calibration["threshold"], extras=extras)
+        provenance = self.provenance.calibrated(calibration)
         with self.held() as stored:
             if stored is None or stored.provenance.sha256 != provenance.sha256:
                 raise InputError(f"{self.path}: was replaced meanwhile; evaluate the new weights first")
@@ -219,7 +228,7 @@ class Weights(TrainedModel):
 def keep_a_copy(path: Path, models_dir: Path) -> None:
     """Put a file that is about to be replaced into `earlier`."""
     written = datetime.fromtimestamp(path.stat().st_mtime)
-    content = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+    content = content_digest(path)[:12]
     # Not .pt: MONAI Label would offer every such file as a model.
     suffix = ".pth" if path.suffix == ".pt" else path.suffix
     copy = models_dir / "earlier" / f"{written:%Y%m%d-%H%M%S}-{content}{suffix}"

@@ -94,11 +94,6 @@ class TrainedModel(ABC):
         return stored if threshold is None else replace(stored, threshold=threshold)
 
     @property
-    def bare_threshold(self) -> float | None:
-        """The backbone's own, if a head has one of its own too. Otherwise the two share one."""
-        return self.provenance.extras.get("bare_threshold")
-
-    @property
     def shift_references(self) -> list[dict[str, Any]]:
         """What each member's training scans were like. Its tune scores say nothing of an average's."""
         stored = filter(None, (member.provenance.extras.get("shift") for member in self.members))
@@ -139,5 +134,5 @@ class TrainedModel(ABC):
         return {case_id: known for case_id, known in places.items() if 0 < len(known) < count}
 
     def _folds_that_know(self, studies: Sequence[PreparedCase]) -> tuple[dict[str, set[int]], int]:
-        """Also how many folds there are."""
+        """By patient, the adopted folds that learned from him; and the number of folds."""
         return (record.folds_that_know(studies), len(record.folds)) if (record := self.record) else ({}, 0)

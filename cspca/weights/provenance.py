@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -20,6 +20,8 @@ _PAPER_RULES = {"normalisation": "field", "findings_within_mm": None}
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
+    """How a model was trained, how its studies are prepared, and how it decides."""
+
     format_version: int = FORMAT_VERSION
     bundle: str
     backbone: str
@@ -52,6 +54,26 @@ class Provenance:
     @property
     def has_head(self) -> bool:
         return self.sha256 != self.backbone_sha256
+
+    @property
+    def calibration(self) -> dict[str, Any] | None:
+        """How a site set the threshold, if one has."""
+        return self.extras.get("calibration")
+
+    def calibrated(self, calibration: dict[str, Any]) -> Self:
+        return replace(
+            self, threshold=calibration["threshold"], extras=self.extras | {"calibration": calibration}
+        )
+
+    @property
+    def bare_threshold(self) -> float | None:
+        """The backbone's own, if a head has one of its own too. Otherwise the two share one."""
+        return self.extras.get("bare_threshold")
+
+    @property
+    def needs(self) -> list[str]:
+        """The extras of cspca without which these weights cannot run."""
+        return self.extras.get("needs", [])
 
     @property
     def title(self) -> str:

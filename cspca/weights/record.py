@@ -9,11 +9,14 @@ from typing import Any, Self
 from analysis.files import write_json
 from cspca.data.cohort import PreparedCase
 from cspca.data.digests import text_digest
+from cspca.data.layouts.common import read_json
 from cspca.data.manifest import Case
 
 
 @dataclass(frozen=True)
 class TrainingRecord:
+    """Hashes of the patients in each role, and the tune set's scores."""
+
     cohort: str
     """Identifies the dataset by its case ids."""
     trained: list[str]
@@ -57,10 +60,11 @@ class TrainingRecord:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls(**json.loads(path.read_text(encoding="utf-8")))
+        return cls(**read_json(path))
 
 
 def cohort_digest(cases: Iterable[Case]) -> str:
+    """The same for the same case ids, in any order."""
     return _digest(json.dumps(sorted(case.case_id for case in cases)))
 
 

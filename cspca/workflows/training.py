@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
@@ -40,46 +40,35 @@ logger = logging.getLogger(__name__)
 _LOG_FILES = ("metrics.csv", "curves.png", "samples.png", "splits.csv", "training.json")
 
 
+@dataclass(eq=False)
 class Training:
     """`bundle` and `architecture` name what is trained. A head also gives its `backbone`'s weights.
 
     `start_from` is the weights being fine-tuned, if any. A null `threshold` is set on the tune set.
     """
 
-    def __init__(
-        self,
-        bundle: str,
-        architecture: str,
-        output_dir: Path,
-        destination: Weights,
-        cohort: TrainingCohort,
-        selection: Selection,
-        settings: SimpleNamespace,
-        seed: int,
-        threshold: float | None,
-        min_volume_mm3: float,
-        modality_dropout: float,
-        backbone: Weights | None = None,
-        start_from: Weights | None = None,
-    ) -> None:
+    bundle: str
+    architecture: str
+    output_dir: Path
+    destination: Weights
+    cohort: TrainingCohort
+    selection: Selection
+    settings: SimpleNamespace
+    seed: int
+    threshold: float | None
+    min_volume_mm3: float
+    modality_dropout: float
+    backbone: Weights | None = None
+    start_from: Weights | None = None
+
+    def __post_init__(self) -> None:
         self.config = RunningConfig.find()
-        refuse_idle_recipes(self.config, settings.recipe)
-        self.bundle = bundle
-        self.architecture = architecture
-        self.output_dir = output_dir
-        self.destination = destination
-        self.cohort = cohort
-        self.selection = selection
-        self.settings = settings
-        self.seed = seed
-        self.threshold = threshold
-        self.min_volume_mm3 = number_from("min_volume_mm3", min_volume_mm3, 0)
-        self.modality_dropout = modality_dropout
-        self.backbone = backbone
-        self.base = start_from or backbone
-        self.demo = cohort.phantom or (self.base is not None and self.base.provenance.demo)
+        refuse_idle_recipes(self.config, self.settings.recipe)
+        self.min_volume_mm3 = number_from("min_volume_mm3", self.min_volume_mm3, 0)
+        self.base = self.start_from or self.backbone
+        self.demo = self.cohort.phantom or (self.base is not None and self.base.provenance.demo)
         self.processes = ranks.count()
-        self.checkpoint = output_dir / f"checkpoint-{self._fingerprint()}.pth"
+        self.checkpoint = self.output_dir / f"checkpoint-{self._checkpoint_digest()}.pth"
 
     @ranks.once
     def start(self) -> None:
@@ -104,7 +93,9 @@ class Training:
         if gland_finder is not None:
             state |= gland_finder.network.state_dict(prefix=GLAND_FINDER)
         elif self.backbone is not None:
-            state |= {f"backbone.{name}": each for name, each in self.backbone.gland_finder_tensors().items()}
+            state |= {
+                f"backbone.{name}": tensor for name, tensor in self.backbone.gland_finder_tensors().items()
+            }
         elif self.base is not None:
             state |= self.base.gland_finder_tensors()
         provenance, record = self._provenance(state), self._record()
@@ -120,7 +111,7 @@ class Training:
         logger.info("It flags a study above a probability of %.3g.", provenance.threshold)
         logger.info("Wrote %s. The logs are in %s.", self.destination.path, self.output_dir)
         raise_if_failed(
-            sum(each.path is None for each in self.cohort.studies), self.output_dir / "splits.csv"
+            sum(study.path is None for study in self.cohort.studies), self.output_dir / "splits.csv"
         )
 
     def _announce(self) -> None:
@@ -135,12 +126,12 @@ class Training:
                 "left. For a quick trial on a coarse grid, add --recipe demo to each training command."
             )
 
-    def _fingerprint(self) -> str:
+    def _checkpoint_digest(self) -> str:
         """Only the same config, studies, backbone and number of processes may resume a checkpoint."""
         config = {key: value for key, value in self.config.content.items() if key not in NO_EFFECT_ON_RESULT}
         cohort = self.cohort
         studies = [
-            [(each.path and each.path.name, each.label) for each in part]
+            [(study.path and study.path.name, study.label) for study in part]
             for part in (cohort.train, cohort.tune)
         ]
         described: list[Any] = [config, studies, self.base and self.base.provenance.sha256]
@@ -215,7 +206,9 @@ class Training:
     def _record(self) -> TrainingRecord:
         trained, tuned = identities(self.cohort.train), identities(self.cohort.tune)
         cohort = self.cohort
-        held_out = identities(each for each in cohort.studies if cohort.splits[each.case.case_id] == "test")
+        held_out = identities(
+            study for study in cohort.studies if cohort.splits[study.case.case_id] == "test"
+        )
         calibrated, folds = [], []
         if self.base is not None and (inherited := self.base.record):
             trained.update(inherited.trained)
@@ -238,20 +231,14 @@ class Training:
         self, provenance: Provenance, record: TrainingRecord, stored: Weights | None
     ) -> tuple[Provenance, TrainingRecord]:
         """A site's calibration holds as long as the weights are unchanged. It may be newer than this run."""
-        calibrated = [
-            each
-            for each in (stored, self.base)
-            if each and each.provenance.bundle == self.bundle and "calibration" in each.provenance.extras
-        ]
-        for earlier in calibrated:
-            if earlier.provenance.sha256 == provenance.sha256:
-                extras = provenance.extras | {"calibration": earlier.provenance.extras["calibration"]}
-                patients = earlier.record.calibrated if earlier.record else []
-                threshold = earlier.provenance.threshold
-                return replace(provenance, threshold=threshold, extras=extras), replace(
-                    record, calibrated=patients
-                )
-        if calibrated:
+        is_dropped = False
+        for earlier in filter(None, (stored, self.base)):
+            if earlier.provenance.bundle == self.bundle and (calibration := earlier.provenance.calibration):
+                if earlier.provenance.sha256 == provenance.sha256:
+                    patients = earlier.record.calibrated if earlier.record else []
+                    return provenance.calibrated(calibration), replace(record, calibrated=patients)
+                is_dropped = True
+        if is_dropped:
             logger.warning(
                 "The weights have changed, so their calibration is dropped; it stays with the earlier "
                 "weights. Run `cspca calibrate` again."

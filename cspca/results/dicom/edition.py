@@ -10,7 +10,6 @@ from uuid import NAMESPACE_OID, uuid4, uuid5
 
 from pydicom import Dataset
 
-from analysis.errors import InputError
 from analysis.prepared import PreparedStudy
 from analysis.run_writer import DEMO_MARK
 from analysis.sequences import sequence_marks
@@ -57,16 +56,8 @@ class Edition:
         }
 
 
-def require_highdicom() -> Any:
-    try:
-        import highdicom
-    except ImportError as error:
-        raise InputError("DICOM output needs highdicom. Install it with: pip install highdicom") from error
-    return highdicom
-
-
 @contextmanager
-def names_unspoken() -> Iterator[None]:
+def without_name_warnings() -> Iterator[None]:
     """highdicom would print the name of each patient who has only one."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*intended person name")

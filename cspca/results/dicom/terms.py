@@ -2,17 +2,18 @@
 
 from typing import Any
 
+from highdicom import sr
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from analysis.psa import psa_fields
 from cspca.data.manifest import Case
-from cspca.results.dicom.edition import require_highdicom
 from cspca.results.dicom.segmentation import Segment
 from cspca.results.dicom.source import SourceImages
 
 
 def private(value: str, meaning: str) -> Code:
+    """A code in cspca's own scheme."""
     return Code(value.upper(), "99CSPCA", meaning)
 
 
@@ -38,6 +39,7 @@ _NG_PER_ML2 = Code("ng/ml/ml", "UCUM", "ng/ml/ml")
 
 
 def study_measurements(case: Case, count: int, gland_ml: float) -> list[Any]:
+    """The number of findings and the gland's volume, and PSA and its density if known."""
     known = psa_fields(case.case_id, case.strata, gland_ml)
     return _measured(
         (private("findings", "Number of findings"), count, codes.UCUM.NoUnits),
@@ -48,9 +50,12 @@ def study_measurements(case: Case, count: int, gland_ml: float) -> list[Any]:
 
 
 def finding_measurements(segment: Segment, source: SourceImages) -> list[Any]:
-    sr, finding, units = require_highdicom().sr, segment.finding, codes.UCUM
+    """Its size, probability, ADC and image number, and its evidence if it has any."""
+    finding, units = segment.finding, codes.UCUM
     header, frame = source.image_at(finding["slice"])
-    image = sr.SourceImageForMeasurement(header.SOPClassUID, header.SOPInstanceUID, frame and [frame])
+    image = sr.SourceImageForMeasurement(
+        header.SOPClassUID, header.SOPInstanceUID, [frame] if frame else None
+    )
     measurements = [
         sr.Measurement(codes.SCT.Volume, round(segment.volume_mm3, 2), units.CubicMillimeter),
         sr.Measurement(codes.DCM.CertaintyOfFinding, _percent(finding["probability"]), units.Percent),
@@ -70,13 +75,14 @@ def finding_measurements(segment: Segment, source: SourceImages) -> list[Any]:
 
 
 def finding_places(finding: dict[str, Any]) -> list[Any]:
+    """Its side and level, and its zone if that is known."""
     rows = [
         (codes.SCT.Laterality, _SIDES[finding["side"]]),
         (private("level", "Level"), _LEVELS[finding["level"]]),
     ]
     if "zone" in finding:
         rows.append((private("zone", "Zone"), _ZONES[finding["zone"]]))
-    return [require_highdicom().sr.QualitativeEvaluation(*row) for row in rows]
+    return [sr.QualitativeEvaluation(*row) for row in rows]
 
 
 def _evidence(finding: dict[str, Any]) -> list[tuple[Code, float, Code]]:
@@ -95,7 +101,7 @@ def _evidence(finding: dict[str, Any]) -> list[tuple[Code, float, Code]]:
 
 def _measured(*rows: tuple[Code, float | None, Code]) -> list[Any]:
     """From names, values and units. What is unknown is left out."""
-    return [require_highdicom().sr.Measurement(*row) for row in rows if row[1] is not None]
+    return [sr.Measurement(name, value, unit) for name, value, unit in rows if value is not None]
 
 
 def _percent(share: float) -> float:
