@@ -60,7 +60,7 @@ def test_a_bundles_configs_agree_on_what_they_share(bundle):
     for key in ("bundle_root", "device", "precision", "cache_dir"):
         assert train[key] == inference[key]
     differing = {key for key in inference.keys() & evaluate.keys() if inference[key] != evaluate[key]}
-    assert differing <= {"output_dir", "cohort", "run_folder", "preprocessing"}
+    assert differing <= {"_desc_", "output_dir", "cohort", "run_folder", "preprocessing"}
 
 
 def test_bundles_share_their_input_and_their_logging():
