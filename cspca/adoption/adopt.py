@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -24,7 +25,7 @@ from cspca.data.intake import Intake
 from cspca.data.preparation import Preparation
 from cspca.networks.adopted import AdoptedBackbone
 from cspca.networks.base import GLAND_FINDER, weights_digest
-from cspca.networks.design import DESIGN
+from cspca.networks.design import DESIGN, count_numbers
 from cspca.runner.bundles import bundle_name
 from cspca.weights import BackboneWithin, Weights
 from cspca.weights.file import BACKBONE
@@ -36,7 +37,7 @@ _BACKBONE_BUNDLE = "backbone_a2"
 _FIELD_MM = (60, 72, 72)
 _MARGIN_MM = 8
 _FINDINGS_WITHIN_MM = 5.0
-_MOST_FOLDS = 20
+_LIKE_A_PATH = re.compile(r"(?i)(?!https?:)([/~.].*|\S*(licen[cs]e|\.txt|\.md))")
 
 
 def read_source(path: Path, choices: Choices) -> SourceModel:
@@ -64,16 +65,17 @@ def read_source(path: Path, choices: Choices) -> SourceModel:
 def _with_licence(source: SourceModel, licence: str | None) -> SourceModel:
     if licence is None:
         return source
-    text = Path(licence).read_text(encoding="utf-8") if os.path.isfile(licence) else licence  # noqa: PTH113
-    return replace(source, design=replace(source.design, licence=text))
+    if os.path.isfile(licence):  # noqa: PTH113 (a whole licence is too long a name for a Path)
+        licence = Path(licence).read_text(encoding="utf-8", errors="replace")
+    elif _LIKE_A_PATH.fullmatch(licence):
+        raise InputError(f"{licence}: no such file")
+    return replace(source, design=replace(source.design, licence=licence))
 
 
 def adopt(source: SourceModel, bundle: Path, choices: Choices) -> Weights:
     """Install `source` in its role. What the bundle held goes to `models/earlier`."""
     weights = Weights(bundle)
     weights.refuse_if_unwritable()
-    if len(source.files) > _MOST_FOLDS:
-        raise InputError(f"{len(source.files)} folds are over the limit of {_MOST_FOLDS}")
     (_adopt_finder if source.role == FINDER else _adopt_backbone)(source, weights, choices)
     return weights
 
@@ -86,6 +88,7 @@ def _built(source: SourceModel, choices: Choices) -> AdoptedBackbone:
         raise
     except (TypeError, ValueError, AssertionError) as error:
         raise InputError(f"the source's settings do not make a {design.network}: {error}") from error
+    design = replace(design, numbers=count_numbers(networks[0].state_dict()))
     shapes = probe(networks[0], design)
     if source.role != FINDER:
         names = choices.decoder_layers or source.decoder_layers

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from analysis.errors import InputError
-from cspca.networks.design import Design
+from cspca.networks.design import Design, count_numbers
 from cspca.networks.foreign import build_foreign
 
 _USUAL_ENTRIES = ("model", "state_dict", "model_state_dict", "network", "net")
@@ -50,10 +50,8 @@ def load_network(design: Design, path: Path, entry: str | None) -> nn.Module:
         raise InputError(f"{path}: holds no state dict, alone or under {', '.join(_USUAL_ENTRIES)}")
     if not all(tensor.isfinite().all() for tensor in state.values()):
         raise InputError(f"{path}: its weights hold NaN or infinity, so their training has diverged")
-    for wrapper in ("module.", "_orig_mod."):  # Of distributed and of compiled training.
-        state = {name.removeprefix(wrapper): tensor for name, tensor in state.items()}
     try:
-        return build_foreign(design.network, design.arguments, state)
+        return build_foreign(design.network, design.arguments, count_numbers(state), state)
     except RuntimeError as error:
         raise InputError(
             f"{path}: these are not the weights of the {design.network} that the source describes. A network "

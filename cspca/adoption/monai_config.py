@@ -37,7 +37,8 @@ _ANATOMY_NETWORK = {
 _ANATOMY_TRIM = (0.2, 108)
 """Its training scans had lost a fifth from each side, which left about this many millimetres."""
 _FOLLOWED_ONLY_AS: dict[str, dict[str, Any]] = {
-    "Spacing": {"diagonal": False, "align_corners": False, "scale_extent": False, "padding_mode": "border"},
+    "Spacing": {"diagonal": False, "align_corners": False, "scale_extent": False, "padding_mode": "border"}
+    | {"min_pixdim": None, "max_pixdim": None},
     "LoadImage": {"reverse_indexing": False},
     "SlidingWindowInferer": {"sigma_scale": 0.125, "padding_mode": "constant", "cval": 0},
 }
@@ -45,6 +46,7 @@ _ORDERS = {"nearest": 0, "bilinear": 1, "trilinear": 1}
 _NEEDED = {
     "normalisation": f"--normalisation, from {NORMALISATIONS}",
     "spacing_mm": "--spacing_mm A B C, in the order of the network's axes",
+    "orientation": "--orientation, the sides that those axes run towards, like RAS",
     "window": "--window A B C, the voxels that it takes at once",
 }
 
@@ -90,6 +92,12 @@ def read_monai(source: Path, choices: Choices) -> SourceModel | None:
     files = list(choices.weights or [root / own.get("weights", "models/model.pt")])
     if absent := [path for path in files if not path.is_file()]:
         raise InputError(f"{absent[0]}: there are no weights here; name their file with --weights")
+    trained_on = read_splits(choices.splits) if choices.splits else []
+    if choices.splits and len(trained_on) != len(files):
+        raise InputError(
+            f"{choices.splits}: has {len(trained_on)} folds, and there are weights for {len(files)}. "
+            "Keep only their entries, in the order of --weights"
+        )
     folds: list[int | None] = [*range(len(files))] if choices.splits or len(files) > 1 else [None]
     design = Design(
         name=_ANATOMY if is_anatomy else f"monai_{network.lower()}",
@@ -112,12 +120,12 @@ def read_monai(source: Path, choices: Choices) -> SourceModel | None:
         entry=own.get("weights_key"),
         meanings=[names[output] for output in positive],
         decoder_layers=own.get("decoder_layers"),
-        trained_on=read_splits(choices.splits, folds) if choices.splits else [],
+        trained_on=trained_on,
     )
 
 
 class _Config:
-    """Follows references, and leaves expressions as text."""
+    """Follows references. Expressions stay text, and so does a reference that leads out of the file."""
 
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -134,7 +142,9 @@ class _Config:
             return {key: self._followed(value) for key, value in node.items()}
         if isinstance(node, list):
             return [self._followed(value) for value in node]
-        return self.get(node[1:]) if isinstance(node, str) and node.startswith(("@", "%")) else node
+        if not isinstance(node, str) or not node.startswith(("@", "%")):
+            return node
+        return self.get(node[1:]) if node[1:] in self.parser else f"${node}"
 
 
 def _class_of(node: Any) -> str:
@@ -190,7 +200,15 @@ def _is_disabled(node: Any) -> bool:
 
 def _ends_in_sigmoid(config: _Config) -> bool:
     steps = _transforms(config, "postprocessing")
-    return any(_class_of(step) == "Activations" and step.get("sigmoid") for step in steps)
+    sigmoids = [step.get("sigmoid") for step in steps if _class_of(step) == "Activations"]
+    if any(isinstance(node, str) for node in (*steps, *sigmoids)):
+        raise InputError(f"{config.file}: its postprocessing is an expression; give --activation")
+    return any(sigmoids)
+
+
+def _mode(spacing: dict[str, Any]) -> Any:
+    """The image's, which comes before the label's."""
+    return np.ravel(spacing.get("mode", "bilinear"))[0]
 
 
 def _intake(
@@ -212,7 +230,10 @@ def _intake(
             continue
         if name == "Orientation":
             stated["orientation"] = node["axcodes"]
-        elif name == "Spacing" and (mode := np.ravel(node.get("mode", "bilinear"))[0]) in _ORDERS:
+            if "spacing_mm" in stated:  # That was along a file's x, y and z.
+                stored = np.broadcast_to(stated["spacing_mm"], 3)
+                stated["spacing_mm"] = [stored["LRPAIS".index(side) // 2] for side in node["axcodes"]]
+        elif name == "Spacing" and stage == "before_resampling" and (mode := _mode(node)) in _ORDERS:
             stated |= {"spacing_mm": node["pixdim"], "order": _ORDERS[mode]}
         elif (scaling := transform_steps(name, node, len(channels)) if keys else None) is not None:
             steps[stage] += scaling
@@ -224,7 +245,7 @@ def _intake(
             )
     if choices.normalisation:
         steps = {"after_resampling": named_steps(choices.normalisation, len(channels))}
-    stated |= {name: value for name in (*_NEEDED, "orientation") if (value := getattr(choices, name))}
+    stated |= {name: value for name in _NEEDED if (value := getattr(choices, name))}
     if lacking := [hint for name, hint in _NEEDED.items() if not stated.get(name)]:
         raise InputError(
             f"{config.file}: does not say how the network's input is made. Give\n  " + "\n  ".join(lacking)

@@ -21,12 +21,15 @@ from cspca.weights.record import TrainingRecord, case_keys
 logger = logging.getLogger(__name__)
 
 
-def read_splits(path: Path, folds: Sequence[int | None]) -> list[list[str]]:
-    """Each fold's training cases, from a list of `{"train": ..., "val": ...}`. `None` was trained on all."""
+def read_splits(
+    path: Path, folds: Sequence[int | None] | None = None, part: str = "train"
+) -> list[list[str]]:
+    """The cases in one `part` of `folds`, or of every fold. The fold `None` has all cases in each part."""
     splits = read_json(path)
     try:
-        everyone = {case for split in splits for part in ("train", "val") for case in split[part]}
-        return [sorted(map(str, everyone if fold is None else splits[fold]["train"])) for fold in folds]
+        everyone = {case for split in splits for case in (*split["train"], *split["val"])}
+        chosen = range(len(splits)) if folds is None else folds
+        return [sorted(map(str, everyone if fold is None else splits[fold][part])) for fold in chosen]
     except (KeyError, TypeError, IndexError) as error:
         raise InputError(
             f'{path}: expected a list with an entry for each fold, with its case ids under "train" and "val"'
@@ -37,20 +40,21 @@ def known_patients(source: SourceModel, dataset: Path | None) -> tuple[TrainingR
     """Ids alone leave the record partial, since the same scans may go by other names here."""
     cases = {case_id: _case(case_id, Source(file)) for case_id, file in source.images.items()}
     if dataset:
-        cases = {case.case_id: case for case in load_dataset(dataset, ["t2w"])}
+        given = {case.case_id: case for case in load_dataset(dataset, ["t2w"])}
+        if (listed := set().union(*source.trained_on)) and not given.keys() & listed:
+            raise InputError(f"{dataset}: has none of the source's training cases, such as {min(listed)}")
+        cases |= given
     # Without splits, any fold may have learned from any case.
     trained_on = source.trained_on or [list(cases)] * len(source.files)
     if not (everyone := sorted(set().union(*trained_on))):
         return None, Fingerprints()
-    if dataset and not cases.keys() & everyone:
-        raise InputError(f"{dataset}: has none of the source's training cases, such as {everyone[0]}")
     studies = {
         case_id: _with_scan(cases.get(case_id) or _case(case_id, None))
         for case_id in tqdm(everyone, "Reading the source's training scans", unit="study", disable=not cases)
     }
     scanned = [study for study in studies.values() if study.scan_digest]
     folds = [sorted({key for case_id in ids for key in case_keys(studies[case_id])}) for ids in trained_on]
-    is_whole = len(scanned) == len(studies)
+    is_whole = len(scanned) == len(studies) and bool(source.trained_on or len(cases) >= source.case_count)
     record = TrainingRecord("", [], [], {"label": [], "score": []}, partial=not is_whole, folds=folds)
     return record, Fingerprints(Fingerprints.of(scanned, ()).trained, complete=is_whole)
 

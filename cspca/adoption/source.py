@@ -8,10 +8,10 @@ from typing import Any
 
 from analysis.errors import InputError
 from analysis.prepared import SEQUENCES
+from cspca.data.layouts.nnunet import sequence_named
 from cspca.networks.design import Design
 
 BACKBONE, FINDER = ROLES = ("backbone", "gland_finder")
-_SEQUENCE_NAMES = {"adc": r"adc", "t2w": r"t2", "hbv": r"hbv|dwi|high.?b|^b.?\d{4}$"}
 _LESION = re.compile(r"lesion|cancer|tumou?r|pca|isup|gleason|rads")
 _GLAND = re.compile(r"prostate|gland|zone|peripheral|transition|central|\b(pz|tz|cg|cz|wg|afs)\b")
 _NEIGHBOUR = re.compile(r"bladder|rect|vesicle|urethra|\bsv\b|bundle|fem|bulb")
@@ -49,6 +49,8 @@ OWN_NETWORKS_ONLY = ("weights", "normalisation", "spacing_mm", "window", "activa
 
 @dataclass(frozen=True)
 class SourceModel:
+    """A source as it was understood, before its weights are read."""
+
     design: Design
     """Still without the layers for the heads."""
     role: str
@@ -63,11 +65,13 @@ class SourceModel:
     """For each fold, the ids of its training cases, if they are known."""
     images: Mapping[str, Path] = field(default_factory=dict)
     """The T2W of each of those cases that was found."""
+    case_count: int = 0
+    """The size of its dataset, if it says."""
 
 
 def choose_channels(names: Sequence[str], given: Sequence[str] | None, file: Path) -> tuple[str, ...]:
     """The sequence behind each of a model's inputs."""
-    found = list(given or (_sequence(name.strip().lower(), len(names)) for name in names))
+    found = list(given or (sequence_named(name, beside_others=len(names) > 1) for name in names))
     if len(set(found) & set(SEQUENCES)) == len(found) == len(names):
         return tuple(found)
     problem = f"--channels {' '.join(given)} does not fit" if given else "cannot tell which sequences are"
@@ -75,12 +79,6 @@ def choose_channels(names: Sequence[str], given: Sequence[str] | None, file: Pat
         f"{file}: {problem} its inputs ({', '.join(names)}). Name each in order with --channels, from "
         f"{', '.join(SEQUENCES)}. A model that needs any other input can come in by `cspca import-maps`"
     )
-
-
-def _sequence(name: str, count: int) -> str:
-    if name == "ct" and count > 1:  # What picai_prep calls ADC, so that nnU-Net keeps its scale.
-        return "adc"
-    return next((sequence for sequence, words in _SEQUENCE_NAMES.items() if re.search(words, name)), "")
 
 
 def choose_outputs(names: Mapping[int, str], choices: Choices, file: Path) -> tuple[str, list[int]]:

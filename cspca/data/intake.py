@@ -1,5 +1,6 @@
 """How a model from elsewhere takes a scan: the steps of the framework that trained it, as data."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,12 +15,13 @@ from analysis.prepared import ModelInput
 from cspca.data.geometry import rearranged, resampled, same_lattice, upright
 from cspca.data.interpolation import along, centres, interpolation
 from cspca.data.limits import check_voxels
-from cspca.data.scaling import Step, scaled
+from cspca.data.scaling import RULES, Step, scaled
 from cspca.data.volume import Volume
 
 _SIDES = "SIPALR"
 """For each axis of an upright array, the side that it runs towards, then the other."""
 _ANISOTROPIC = 3
+_LARGEST_WINDOW = 320**3
 _EXACT_IN_HALF_PRECISION = 100
 """Scaled signal is stored in 16 bits. Beyond this it is a scanner's own, which needs more."""
 
@@ -54,7 +56,13 @@ class Intake:
             object.__setattr__(self, name, tuple(Step(*step) for step in getattr(self, name)))
         if not all(0 < size < np.inf for size in (*self.spacing_mm, *self.window)):
             raise InputError(f"the spacing {self.spacing_mm} and the window {self.window} must be positive")
-        check_voxels(self.window, "the window")
+        if len(self.window) != 3 or math.prod(self.window) > _LARGEST_WINDOW:
+            raise InputError(
+                f"the window {self.window} needs 3 sizes, and {_LARGEST_WINDOW:,} voxels at most"
+            )
+        for step in (*self.before_resampling, *self.after_resampling):
+            if step.rule not in RULES:
+                raise InputError(f"the intensity step {step.rule!r} is unknown to this release")
         if self.orientation and sorted(_SIDES.find(side) // 2 for side in self.orientation) != [0, 1, 2]:
             raise InputError(f"the orientation {self.orientation!r} must be like LPS, RAS or SPL")
 

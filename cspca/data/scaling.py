@@ -59,3 +59,5 @@ _RULES: dict[str, Callable[..., np.ndarray]] = {
     "clip": np.clip,
     "clip_percentiles": lambda values, *ends: values.clip(*np.percentile(values, ends)),
 }
+RULES = (*_RULES, "z_score_in_body")
+"""The names that a `Step` may have."""

@@ -13,7 +13,7 @@ from cspca.glands.finder import plausible_gland
 from cspca.glands.views import respaced
 from cspca.networks.adopted import AdoptedBackbone
 from cspca.networks.base import weights_digest
-from cspca.networks.design import DESIGN, Design
+from cspca.networks.design import designs_in
 from cspca.networks.frame import Frame
 
 _SPACING_MM = (1.5, 1.0, 1.0)
@@ -28,15 +28,15 @@ class AdoptedFinder:
 
     @cached_property
     def digest(self) -> str:
+        """What a cache of prepared studies knows it by."""
         return weights_digest(self.state)
 
     @cached_property
     def network(self) -> AdoptedBackbone:
-        design = Design.from_tensor(self.state[DESIGN])
-        with torch.device("meta"):  # Draws no random numbers, so finding a gland never changes a training.
-            network = AdoptedBackbone(design)
-        blank = torch.zeros_like(network.provenance, device="cpu")
-        network.load_state_dict({**self.state, "provenance": blank}, assign=True)
+        """Built on first use."""
+        with torch.random.fork_rng(devices=[]):  # So that finding a gland never changes a training.
+            network = AdoptedBackbone(designs_in(self.state)[""])
+        network.load_state_dict({**self.state, "provenance": network.provenance})
         return network
 
     def __call__(self, t2w: Volume, **diffusion: Volume) -> Volume:

@@ -33,7 +33,7 @@ class AdoptedBackbone(Backbone):
         self.design = design
         self.register_buffer(DESIGN, design.to_tensor())
         if not networks:
-            first = build_foreign(design.network, design.arguments)
+            first = build_foreign(design.network, design.arguments, design.numbers)
             networks = [first, *(copy.deepcopy(first) for _ in design.folds[1:])]
         self.folds = nn.ModuleList(networks)
         widths: Any = tuple(width for _, width, _ in design.layers)
@@ -50,6 +50,7 @@ class AdoptedBackbone(Backbone):
         self.register_load_state_dict_pre_hook(_refuse_other_design)
 
     def train(self, mode: bool = True) -> "AdoptedBackbone":
+        """It stays in inference mode."""
         return super().train(False)
 
     def features(self, image: Tensor) -> Features:

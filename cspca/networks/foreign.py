@@ -1,11 +1,15 @@
 """Building nnU-Net's and MONAI's networks from data. Classes come from a list, not from an import."""
 
-from collections.abc import Mapping
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from analysis.errors import InputError
 from analysis.prepared import SEQUENCES
@@ -16,6 +20,7 @@ MONAI_NETWORKS = (
     *("UNet", "DynUNet", "SegResNet", "SegResNetDS", "BasicUNet", "AttentionUnet", "VNet", "MedNeXt"),
     *("SwinUNETR", "UNETR"),
 )
+_FOR_TRAINING_ONLY = re.compile(r"deep_supervision_heads\.|super_head\.")
 _TAKE_ANY_MEMORY_LAYOUT = (*NNUNET_NETWORKS, "UNet", "DynUNet")
 _NNUNET_PARTS: dict[str, list[type]] = {
     "conv_op": [nn.Conv3d],
@@ -26,17 +31,41 @@ _NNUNET_PARTS: dict[str, list[type]] = {
 
 
 def build_foreign(
-    name: str, arguments: Mapping[str, Any], state: Mapping[str, Any] | None = None
+    name: str, arguments: Mapping[str, Any], numbers: int, state: Mapping[str, Any] | None = None
 ) -> nn.Module:
-    """The network, ready for inference, with the `state` that its own framework saved if that is given."""
-    network = _nnunet(name, arguments) if name in NNUNET_NETWORKS else _monai(name, arguments)
+    """The network for weights of so many `numbers`, ready for inference. `state` is its own framework's."""
+    with _no_larger_than(numbers, name):
+        network = _nnunet(name, arguments) if name in NNUNET_NETWORKS else _monai(name, arguments)
     if state is not None:
-        network.load_state_dict(state)
+        network.load_state_dict(_unwrapped(state, network.state_dict()))
     if name in NNUNET_NETWORKS:
         _drop_repeats(network)
     if name in _TAKE_ANY_MEMORY_LAYOUT:
         _quicken(network)
     return network.eval().requires_grad_(False)
+
+
+@contextmanager
+def _no_larger_than(numbers: int, name: str) -> Iterator[None]:
+    """A layer registers a tensor before it fills it, so a few bytes of settings cannot take all memory."""
+    room, thread = 2 * numbers, threading.get_ident()  # Some biases are dropped after they are built.
+
+    def count(_layer: nn.Module, _name: str, tensor: Tensor) -> None:
+        nonlocal room
+        if threading.get_ident() == thread and (room := room - tensor.numel()) < 0:
+            raise InputError(f"the {name} that is described is far larger than its weights")
+
+    with register_module_parameter_registration_hook(count):
+        yield
+
+
+def _unwrapped(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what DDP, `torch.compile` or Lightning put before every name, or heads that were left off."""
+    first = next(iter(own))
+    prefix = min((name.removesuffix(first) for name in state if name.endswith(first)), key=len, default="")
+    if all(name.startswith(prefix) for name in state):
+        state = {name.removeprefix(prefix): tensor for name, tensor in state.items()}
+    return {name: state[name] for name in state if name in own or not _FOR_TRAINING_ONLY.search(name)}
 
 
 def _monai(name: str, arguments: Mapping[str, Any]) -> nn.Module:

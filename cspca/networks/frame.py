@@ -37,6 +37,8 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Frame:
+    """A view of a scan, and the answer's axes within it."""
+
     voxels: Tensor
     """Channels first, in the model's own order of channels and axes."""
     axes: tuple[Axis, ...]
@@ -68,12 +70,14 @@ class Frame:
         return cls(image[_HEADER:].view(*map(int, numbers[:4])), tuple(axes), int(left_out))
 
     def packed(self) -> Tensor:
+        """One flat tensor: a header, then the voxels."""
         numbers = torch.tensor([self.left_out, *self.voxels.shape, *np.ravel(self.axes)], dtype=torch.float64)
         header = torch.cat([numbers, numbers - numbers.float()]).to(self.voxels)
         return torch.cat([header, self.voxels.flatten()])
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Of the answer."""
         return tuple(axis.size for axis in self.axes)
 
     def mirrored(self) -> Self:
@@ -86,6 +90,7 @@ class Frame:
 
 
 def is_framed(batch: Tensor) -> bool:
+    """Whether it holds packed frames, and not images."""
     return batch.ndim == 2
 
 

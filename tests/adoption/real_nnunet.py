@@ -93,8 +93,14 @@ def reoriented(plans, dataset, tiny):
     return "fold_0/checkpoint_final.pth", (0,)
 
 
+def batch_norm(plans, dataset, tiny):
+    """Its trainer builds another network than the plans describe."""
+    return "fold_0/checkpoint_final.pth", (0, 1, 2)
+
+
 def seeded(trained, folder, change):
     from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+    from nnunetv2.training.nnUNetTrainer.variants.network_architecture.nnUNetTrainerBN import nnUNetTrainerBN
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
     plans, dataset = (json.loads((trained / f"{name}.json").read_text()) for name in ("plans", "dataset"))
@@ -105,12 +111,14 @@ def seeded(trained, folder, change):
     manager = PlansManager(plans)
     outputs = manager.get_label_manager(dataset).num_segmentation_heads
     torch.manual_seed(0)
-    network = nnUNetTrainer.build_network_architecture(manager, manager.get_configuration("tiny"), 3, outputs)
+    trainer = nnUNetTrainerBN if change is batch_norm else nnUNetTrainer
+    network = trainer.build_network_architecture(manager, manager.get_configuration("tiny"), 3, outputs)
     for tensor in network.parameters():  # Biases, and the last norm of a residual block, start at 0.
         tensor.data += 0.1 * torch.randn_like(tensor)
+    network(3 * torch.randn(2, 3, *plans["configurations"]["tiny"]["patch_size"]))  # Running statistics.
     checkpoint = torch.load(trained / "fold_0/checkpoint_final.pth", weights_only=False)
     checkpoint |= {"network_weights": network.state_dict(), "inference_allowed_mirroring_axes": mirrors}
-    torch.save(checkpoint, folder / name)
+    torch.save(checkpoint | {"trainer_name": trainer.__name__}, folder / name)
     return folder
 
 
@@ -138,7 +146,7 @@ if __name__ == "__main__":
     os.environ.update(nnUNet_compile="false", nnUNet_def_n_proc="1", nnUNet_n_proc_DA="1")
     scans, trained = sorted((work / "inputs").iterdir()), train(work)
     predict(trained, scans, work / "expected/trained")
-    for change in (residual, older, reoriented):
+    for change in (residual, older, reoriented, batch_norm):
         predict(
             seeded(trained, work / change.__name__, change), scans[:1], work / "expected" / change.__name__
         )

@@ -1,12 +1,54 @@
 """Other programs' files, and ways to look at what was made of them."""
 
+import json
+
 import numpy as np
 import SimpleITK as sitk
+import torch
+from monai.bundle import ConfigParser
 
 import cspca
 from cspca.cli import main
 
 SEQUENCES = ("t2w", "adc", "hbv")
+LOADING = [{"_target_": "LoadImaged", "keys": "image"}, {"_target_": "EnsureChannelFirstd", "keys": "image"}]
+
+
+def step(name, **settings):
+    return {"_target_": name, "keys": "image", **settings}
+
+
+def write_bundle(folder, network, steps, inferer, metadata=None):
+    """With seeded weights. Returns the config, as MONAI itself builds it."""
+    config = {
+        "classes": 2,
+        "network_def": network,
+        "preprocessing": {"_target_": "Compose", "transforms": LOADING + steps},
+        "inferer": {"_target_": "SlidingWindowInferer", **inferer},
+    }
+    for name in ("configs", "models"):
+        (folder / name).mkdir(parents=True)
+    (folder / "configs/inference.json").write_text(json.dumps(config))
+    (folder / "configs/metadata.json").write_text(json.dumps(metadata or {}))
+    torch.manual_seed(0)
+    parser = ConfigParser(config)
+    torch.save(parser.get_parsed_content("network_def").state_dict(), folder / "models/model.pt")
+    return parser
+
+
+def write_anatomy_bundle(folder):
+    """In the format of the model zoo's."""
+    network = {"_target_": "UNet", "spatial_dims": 3, "in_channels": 1, "out_channels": 3, "strides": [2] * 5}
+    network |= {"channels": [16, 32, 64, 128, 256, 512], "num_res_units": 4, "norm": "batch", "dropout": 0.15}
+    steps = [
+        step("Orientationd", axcodes="RAS"),
+        step("Spacingd", pixdim=[0.5] * 3, mode="bilinear"),
+        step("ScaleIntensityd", minv=0, maxv=1),
+        step("NormalizeIntensityd"),
+    ]
+    return write_bundle(
+        folder, network, steps, {"roi_size": [96] * 3, "overlap": 0.5}, {"task": "Prostate zones"}
+    )
 
 
 def adopt(site, source, *options, bundle="backbone_a2"):

@@ -1,7 +1,8 @@
 """MONAI's bundles and configs, against MONAI's own transforms and inferer."""
 
+import io
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import nibabel as nib
 import numpy as np
@@ -13,17 +14,27 @@ from scipy.spatial.transform import Rotation
 import cspca
 from analysis.errors import InputError
 from analysis.grid import Grid
+from cspca.cli import main
 from cspca.data.dataset import load_dataset
 from cspca.data.images import read_volume
 from cspca.data.sources import Source
 from cspca.data.volume import Volume
+from cspca.handoff.archive import PROVENANCE, models_member, write_archive
+from cspca.networks.base import weights_digest
+from cspca.networks.design import DESIGN
 from cspca.networks.frame import Frame
 from cspca.networks.windows import Windows
 from cspca.weights import Weights
-from tests.adoption.sources import adopt, assert_matches, write_channels
+from tests.adoption.sources import (
+    adopt,
+    assert_matches,
+    step,
+    write_anatomy_bundle,
+    write_bundle,
+    write_channels,
+)
 
-NETWORK = {
-    "_target_": "monai.networks.nets.DynUNet",
+ARGUMENTS = {
     "spatial_dims": 3,
     "in_channels": 3,
     "out_channels": "@classes",
@@ -32,29 +43,8 @@ NETWORK = {
     "upsample_kernel_size": [2, 2],
     "filters": [4, 6, 8],
 }
-LOADING = [{"_target_": "LoadImaged", "keys": "image"}, {"_target_": "EnsureChannelFirstd", "keys": "image"}]
-
-
-def step(name, **settings):
-    return {"_target_": name, "keys": "image", **settings}
-
-
-def write_bundle(folder, network, steps, inferer, metadata=None):
-    """With seeded weights. Returns the config, as MONAI itself builds it."""
-    config = {
-        "classes": 2,
-        "network_def": network,
-        "preprocessing": {"_target_": "Compose", "transforms": LOADING + steps},
-        "inferer": {"_target_": "SlidingWindowInferer", **inferer},
-    }
-    for name in ("configs", "models"):
-        (folder / name).mkdir(parents=True)
-    (folder / "configs/inference.json").write_text(json.dumps(config))
-    (folder / "configs/metadata.json").write_text(json.dumps(metadata or {}))
-    torch.manual_seed(0)
-    parser = ConfigParser(config)
-    torch.save(parser.get_parsed_content("network_def").state_dict(), folder / "models/model.pt")
-    return parser
+NETWORK = {"_target_": "monai.networks.nets.DynUNet", **ARGUMENTS}
+AS_BACKBONE = ["--role", "backbone", "--channels", "t2w", "adc", "hbv"]
 
 
 @torch.no_grad()
@@ -68,7 +58,7 @@ def monais_logits(parser, files, grid):
     own = Grid(
         tuple(logits.shape[1:]), tuple(spacing), tuple(affine[:3, 3]), tuple((affine[:3, :3] / spacing).flat)
     )
-    return torch.tensor(np.array([grid.resample(own.image(each.numpy().T)) for each in logits]))
+    return torch.tensor(np.array([grid.resample(own.image(output.numpy().T)) for output in logits]))
 
 
 def test_a_bundle_is_run_by_its_own_config(fresh, real_data, tmp_path):
@@ -82,7 +72,7 @@ def test_a_bundle_is_run_by_its_own_config(fresh, real_data, tmp_path):
     parser = write_bundle(tmp_path / "mine", NETWORK, steps, inferer)
     study, files = real_data / "real_studies/ProstateX-0000", [tmp_path / f"{n}.nii" for n in range(3)]
     t2w = write_channels(study, files)
-    assert adopt(fresh, tmp_path / "mine", "--role", "backbone", "--channels", "t2w", "adc", "hbv") == 0
+    assert adopt(fresh, tmp_path / "mine", *AS_BACKBONE) == 0
     expected = monais_logits(parser, files, Grid.of(t2w)).softmax(0)[1].numpy()
     assert_matches(fresh, expected, files, study / "gland.nii.gz", within=0.005, precision="float32")
 
@@ -121,6 +111,80 @@ def test_an_unstated_input_is_asked_for(fresh, own, capsys):
     assert all(option in asked for option in ("--normalisation", "--spacing_mm", "--window"))
 
 
+def test_an_unstated_orientation_is_asked_for(fresh, tmp_path, capsys):
+    write_bundle(tmp_path / "mine", NETWORK, [], {})
+    assert adopt(fresh, tmp_path / "mine", *INPUT, *AS_BACKBONE) != 0
+    assert "--orientation" in capsys.readouterr().err
+
+
+def test_a_spacing_that_is_set_before_the_axes_are_exchanged_follows_them(fresh, tmp_path):
+    steps = [
+        step("Spacingd", pixdim=[2, 2.5, 4]),
+        step("Orientationd", axcodes="SAR"),
+        step("NormalizeIntensityd"),
+    ]
+    write_bundle(tmp_path / "mine", NETWORK, steps, {"roi_size": 16})
+    assert adopt(fresh, tmp_path / "mine", *AS_BACKBONE) == 0
+    assert Weights(fresh.folder / "bundles/backbone_a2").preparation.intake.spacing_mm == (4, 2.5, 2)
+
+
+@pytest.mark.parametrize("prefix", ["module._orig_mod.", "_orig_mod.module.", "model."])
+def test_wrapped_weights_with_deep_supervision_are_the_same_weights(fresh, own, tmp_path, prefix):
+    assert adopt(fresh, own, *INPUT) == 0
+    plain = Weights(fresh.folder / "bundles/backbone_a2").provenance.sha256
+    supervised = ConfigParser({"classes": 1, "net": NETWORK | {"deep_supervision": True}}).get_parsed_content(
+        "net"
+    )
+    state = supervised.state_dict() | torch.load(tmp_path / "mine.pt")["model"]
+    torch.save(
+        {"state_dict": {prefix + name: tensor for name, tensor in state.items()}}, tmp_path / "mine.pt"
+    )
+    assert adopt(fresh, own, *INPUT) == 0
+    assert Weights(fresh.folder / "bundles/backbone_a2").provenance.sha256 == plain
+
+
+def test_splits_need_weights_for_every_fold_and_a_licence_its_file(fresh, own, tmp_path, capsys):
+    (splits := tmp_path / "splits.json").write_text(json.dumps([{"train": ["a"], "val": ["b"]}] * 5))
+    assert adopt(fresh, own, *INPUT, "--splits", splits) != 0
+    assert "has 5 folds, and there are weights for 1" in capsys.readouterr().err
+    assert adopt(fresh, own, *INPUT, "--licence", tmp_path / "terms") != 0
+    assert "no such file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"arguments": ARGUMENTS | {"out_channels": 1, "filters": [4, 9000, 9000]}},
+            "far larger than its weights",
+        ),
+        ({"numbers": 10**10}, "more weights than there are"),
+        ({"folds": [None] * 10**4}, "number of folds"),
+        ({"mirrors": [0] * 64}, "mirrored axes"),
+        ({"layers": [["", 10**9, [1, 1, 1]]] * 3}, "its layers"),
+        ({"network": "TorchVisionFCModel"}, "none of those that can be adopted"),
+        ({"intake": None}, "cannot be read"),
+    ],
+)
+def test_a_received_design_must_fit_its_weights(fresh, own, tmp_path, capsys, change, message):
+    assert adopt(fresh, own, *INPUT) == 0
+    weights = Weights(bundle := fresh.folder / "bundles/backbone_a2")
+    design = asdict(weights.architecture.design)
+    state = weights.state | {
+        DESIGN: torch.tensor(list(json.dumps(design | change).encode()), dtype=torch.uint8)
+    }
+    sha256 = weights_digest(state)
+    provenance = replace(weights.provenance, sha256=sha256, backbone_sha256=sha256)
+    torch.save(state, stream := io.BytesIO())
+    members = {
+        PROVENANCE: json.dumps(asdict(provenance)).encode(),
+        models_member("backbone_a2"): stream.getvalue(),
+    }
+    write_archive(tmp_path / "sent.zip", members)
+    assert main(["attach", str(tmp_path / "sent.zip"), "--bundle", str(bundle)]) != 0
+    assert message in capsys.readouterr().err
+
+
 def test_folds_with_the_same_features_in_another_order_read_alike(fresh, own, phantoms, tmp_path):
     state = torch.load(tmp_path / "mine.pt")["model"]
     for name, tensor in state.items():  # The same function, with the finest features reversed.
@@ -154,7 +218,7 @@ def test_features_lie_where_the_logits_do_and_mirror_with_them(fresh, own, phant
     from_features = model.network.folds[0].output_block(features.dec1)[0, 0]
     assert np.corrcoef(logits.flatten(), from_features.flatten())[0, 1] > 0.95
     design, mirrored = model.network.design, frame.mirrored()
-    seen, reflected = (Windows(design, each).answer(each.voxels) for each in (frame, mirrored))
+    seen, reflected = (Windows(design, view).answer(view.voxels) for view in (frame, mirrored))
     assert torch.allclose(seen.flip(-1), reflected, atol=1e-4)
 
 
@@ -165,31 +229,20 @@ def test_features_lie_where_the_logits_do_and_mirror_with_them(fresh, own, phant
         (NETWORK | {"filters": "$[4, 6, 8]"}, [], "filters is an expression"),
         (NETWORK, [step("HistogramNormalized")], "step HistogramNormalize"),
         (NETWORK, [step("NormalizeIntensityd", nonzero="$False")], "nonzero is an expression"),
+        (NETWORK, [step("NormalizeIntensityd", nonzero="%train.json#nonzero")], "nonzero is an expression"),
         (NETWORK, [step("Spacingd", pixdim=1, diagonal=True)], "diagonal is True"),
     ],
 )
 def test_what_cannot_be_followed_is_refused(fresh, tmp_path, capsys, network, steps, message):
     config = {"classes": 2, "network_def": network, "preprocessing": {"transforms": steps}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert (
-        adopt(fresh, tmp_path / "config.json", "--role", "backbone", "--channels", "t2w", "adc", "hbv") != 0
-    )
+    assert adopt(fresh, tmp_path / "config.json", *AS_BACKBONE) != 0
     assert message in capsys.readouterr().err
 
 
 def test_the_zoos_anatomy_bundle_becomes_the_gland_finder(fresh, own, real_data, tmp_path):
-    network = {"_target_": "UNet", "spatial_dims": 3, "in_channels": 1, "out_channels": 3, "strides": [2] * 5}
-    network |= {"channels": [16, 32, 64, 128, 256, 512], "num_res_units": 4, "norm": "batch", "dropout": 0.15}
-    steps = [
-        step("Orientationd", axcodes="RAS"),
-        step("Spacingd", pixdim=[0.5] * 3, mode="bilinear"),
-        step("ScaleIntensityd", minv=0, maxv=1),
-        step("NormalizeIntensityd"),
-    ]
     zoo = tmp_path / "zoo"
-    parser = write_bundle(
-        zoo, network, steps, {"roi_size": [96] * 3, "overlap": 0.5}, {"task": "Prostate zones"}
-    )
+    parser = write_anatomy_bundle(zoo)
     assert adopt(fresh, zoo) != 0
     assert adopt(fresh, own, *INPUT) == adopt(fresh, zoo) == adopt(fresh, own, *INPUT) == 0
     t2w = nib.load(real_data / "real_studies/ProstateX-0000/t2w.nii.gz").slicer[:, :, 7:11]

@@ -12,13 +12,18 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
+from monai.networks.nets import SegResNet
 
 import cspca
+from analysis.run import Run
 from cspca.cli import main
+from cspca.data.cohort import PreparedCase
 from cspca.data.dataset import load_dataset
+from cspca.data.manifest import Case
 from cspca.weights import Weights
-from tests.adoption.sources import adopt, assert_matches, on_grid, write_channels
+from tests.adoption.sources import adopt, assert_matches, on_grid, write_anatomy_bundle, write_channels
 from tests.bundles.installed import REPOSITORY
+from tests.bundles.manual import follow
 from tests.bundles.site import Site, edited_copy, refused, table
 
 DATASET = "Dataset001_Phantoms"
@@ -102,9 +107,14 @@ def test_a_trained_ensemble_gives_nnunets_probabilities(adopted, work, real_data
 @pytest.mark.parametrize(
     ("kind", "options", "lesion"),
     [
-        ("residual", [], lambda outputs: outputs[1]),
-        ("older", ["--labels", "ISUP 2", "3"], lambda outputs: outputs[2] + outputs[3]),
+        ("residual", ["--orientation", "LPS"], lambda outputs: outputs[1]),
+        (
+            "older",
+            ["--labels", "ISUP 2", "3", "--orientation", "LPS"],
+            lambda outputs: outputs[2] + outputs[3],
+        ),
         ("reoriented", [], lambda outputs: outputs[1, :, ::-1, ::-1]),
+        ("batch_norm", [], lambda outputs: outputs[1]),
     ],
 )
 def test_other_kinds_of_plan_give_nnunets_probabilities(fresh, work, real_data, kind, options, lesion):
@@ -122,7 +132,7 @@ def test_a_patient_is_judged_by_the_fold_that_left_him_out(site, fresh, work, ph
     assert scores["seen"].isna().all()
     assert adopt(fresh, work / TRAINED, "--folds", 1) == 0
     cases = {case.case_id: case for case in load_dataset(phantoms)}
-    alone, both = (cspca.load(each.folder / "bundles/backbone_a2") for each in (fresh, site))
+    alone, both = (cspca.load(place.folder / "bundles/backbone_a2") for place in (fresh, site))
     for model, case in ((alone, CASES[3]), (both, "phantom-a3-0009")):
         assert scores["score"]["x" + case] == pytest.approx(model.predict_case(cases[case]).verdict.score)
     with refused(f"trained or tuned on the patient or scan of {CASES[6]}"):
@@ -160,7 +170,7 @@ def test_both_heads_learn_on_it_and_work_at_another_site(site, fresh, left_out, 
             assert main(["attach", str(packed), "--bundle", str(there / name)]) == 0
         assert Weights(there / bundle).provenance.extras["needs"] == ["nnunet"]
         sent, received = (
-            cspca.load(each, threshold=0.01).predict_case(case) for each in (here, there / bundle)
+            cspca.load(folder, threshold=0.01).predict_case(case) for folder in (here, there / bundle)
         )
         assert received.findings == sent.findings != []
     assert "evidence" in received.findings[0]
@@ -202,6 +212,86 @@ def test_plans_that_cannot_be_followed_are_refused_by_name(fresh, source, capsys
     assert not fresh.model("backbone_a2").exists()
 
 
+def who_has_seen(site):
+    """For phantoms 0, 3 and 6, the folds that must not answer, or "trained"."""
+    weights = Weights(site.folder / "bundles/backbone_a2")
+    studies = [PreparedCase(Case(case, patient_id=case), None) for case in CASES[::3]]
+    found = weights.folds_left_out(studies) | weights.seen(studies)
+    return [found.get(case) for case in CASES[::3]]
+
+
+def test_validation_outputs_stand_in_for_absent_or_rewritten_splits(fresh, source, capsys):
+    for fold in ("fold_0", "fold_1", "fold_2"):
+        (source / fold / "validation").mkdir(parents=True)
+    for case in CASES[:3]:
+        (source / f"fold_0/validation/{case}.nii.gz").touch()
+    for fold, cases in (("fold_1", CASES[3:6]), ("fold_2", CASES[6:])):
+        scored = [{"prediction_file": f"D:\\results\\{case}.nii.gz"} for case in cases]
+        (source / fold / "validation/summary.json").write_text(json.dumps({"metric_per_case": scored}))
+    (source / "splits_final.json").write_text(json.dumps(SPLITS[::-1]))
+    assert adopt(fresh, source) == 0
+    assert who_has_seen(fresh) == [{1}, {0}, "trained"]
+    assert adopt(fresh, source, "--splits", source / "splits_final.json") != 0
+    assert "is of another training" in capsys.readouterr().err
+
+
+def test_a_renamed_fold_keeps_its_own_patients(fresh, source):
+    (source / "splits_final.json").write_text(json.dumps(SPLITS))
+    shutil.rmtree(source / "fold_0")
+    (source / "fold_1").rename(source / "fold_0")
+    assert adopt(fresh, source) == 0
+    assert who_has_seen(fresh) == ["trained", None, "trained"]
+
+
+def test_part_of_the_training_set_leaves_the_rest_unchecked(fresh, source, phantoms, tmp_path):
+    assert (
+        adopt(fresh, source, "--dataset", edited_copy(phantoms, tmp_path / "few", lambda rows: rows[:2])) == 0
+    )
+    assert not Weights(fresh.folder / "bundles/backbone_a2").knows_its_patients
+
+
+def test_an_unmirrored_model_is_turned_like_its_training_files(fresh, work, source, monkeypatch, capsys):
+    for file in source.glob("fold_*/checkpoint_final.pth"):
+        torch.save(torch.load(file, weights_only=False) | {"inference_allowed_mirroring_axes": None}, file)
+    assert adopt(fresh, source) != 0
+    assert "--orientation LPS" in capsys.readouterr().err
+    monkeypatch.setenv("nnUNet_raw", str(work / "nnUNet_raw"))
+    assert adopt(fresh, source) == 0
+    assert "oriented LPS" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("low", "high"), [(-2.1, 3.4), (0.05, 0.9)])
+def test_training_files_that_were_scaled_beforehand_are_refused(fresh, source, capsys, low, high):
+    signal = {"percentile_00_5": low, "percentile_99_5": high, "max": high}
+    edit_json(
+        source / "plans.json",
+        lambda plans: plans["foreground_intensity_properties_per_channel"]["1"].update(signal),
+    )
+    assert adopt(fresh, source) != 0
+    assert "scaled before nnU-Net read them" in capsys.readouterr().err
+
+
+def test_the_how_to(fresh, work, left_out, phantoms, tmp_path):
+    folder = fresh.folder
+    results = folder / "nnUNet_results/Dataset101_Prostate/nnUNetTrainer__nnUNetPlans__3d_fullres"
+    shutil.copytree(work / TRAINED, results)
+    for name in ("nnUNet_raw", "nnUNet_preprocessed"):
+        (folder / name).symlink_to(work / name)
+    (folder / "DATASET").symlink_to(left_out)
+    edited_copy(phantoms, folder / "STUDIES", lambda rows: rows[-1:])
+    edit_json(
+        folder / "bundles/p2a_refine/configs/train.json",
+        lambda config: config["recipes"]["robust"].update(epochs=1, views=1),
+    )
+    write_anatomy_bundle(folder / "prostate_mri_anatomy")
+    torch.save(SegResNet(in_channels=3, init_filters=16).state_dict(), folder / "best.pt")
+    printed = follow("how-to/adopt.md", folder)
+    assert re.findall(r"Adopted (\w+)", printed) == ["nnunet_v2", "prostate_mri_anatomy", "monai_segresnet"]
+    assert "known by their ids and scans" in printed
+    assert list(Run.load(folder / "results").cases["status"]) == ["ok"]
+    assert zipfile.is_zipfile(folder / "refined.zip")
+
+
 def test_unclear_channels_and_labels_are_asked_for(fresh, source, work, capsys):
     edit_json(source / "dataset.json", lambda dataset: dataset["channel_names"].update({"1": "noNorm"}))
     assert adopt(fresh, source) != 0
@@ -210,10 +300,12 @@ def test_unclear_channels_and_labels_are_asked_for(fresh, source, work, capsys):
     assert "--labels" in capsys.readouterr().err
 
 
-def test_version_1_and_checkpoints_with_objects_are_refused(fresh, source, capsys):
+def test_version_1_and_checkpoints_with_objects_are_refused(fresh, source, tmp_path, capsys):
     torch.save({"network_weights": Path()}, source / "fold_0/checkpoint_final.pth")
     assert adopt(fresh, source) != 0
     assert "holds Python objects" in capsys.readouterr().err
     (source / "plans.json").rename(source / "plans.pkl")
-    assert adopt(fresh, source) != 0
+    (task := tmp_path / "checkout/results/nnUNet/3d_fullres/Task2203").mkdir(parents=True)
+    source.rename(task / "trainer")
+    assert adopt(fresh, tmp_path / "checkout") != 0
     assert "nnU-Net v1" in capsys.readouterr().err

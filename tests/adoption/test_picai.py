@@ -48,7 +48,7 @@ def published_steps(networks, files):
     wholes = [respaced(scan, SPACING) for scan in scans]
     t2w, *diffusion = (centred(whole, SIZE) for whole in wholes)
     channels = []
-    for image in (t2w, *(sitk.Resample(each, t2w, interpolator=sitk.sitkBSpline) for each in diffusion)):
+    for image in (t2w, *(sitk.Resample(scan, t2w, interpolator=sitk.sitkBSpline) for scan in diffusion)):
         values = sitk.GetArrayFromImage(image).astype(np.float32)
         values = values.clip(*np.percentile(values, (0.5, 99.5)))
         channels.append((values - values.mean()) / values.std())

@@ -10,8 +10,8 @@ from analysis.prepared import SEQUENCES
 from cspca.data.layouts.common import PICAI_ID, images_by_stem, read_folds, read_json
 from cspca.data.manifest import Case
 
-# picai_prep calls ADC "CT", which makes nnU-Net keep its absolute scale. ADC goes first, for "DWI_ADC".
-_CHANNEL_NAMES = {"adc": r"adc|^ct$", "t2w": r"t2", "hbv": r"hbv|dwi|high.?b|^b.?\d{4}$"}
+# ADC goes first, for "DWI_ADC".
+_CHANNEL_NAMES = {"adc": r"adc", "t2w": r"t2", "hbv": r"hbv|dwi|high.?b|^b.?\d{4}$"}
 _ANATOMY = re.compile(r"prostate|gland|zone|peripheral|transition|central|\b(pz|tz|cg|cz|wg)\b|ignore")
 _CANCER = re.compile(r"lesion|cancer|tumou?r|pca|isup|gleason")
 
@@ -47,21 +47,28 @@ def _splits_file(raw: Path) -> Path | None:
     return next(filter(Path.is_file, places), None)
 
 
+def sequence_named(channel: str, beside_others: bool = True) -> str:
+    """The sequence that a channel's name means, or an empty text."""
+    name = channel.strip().lower()
+    if name == "ct" and beside_others:  # What picai_prep calls ADC, so that nnU-Net keeps its scale.
+        return "adc"
+    return next((sequence for sequence, words in _CHANNEL_NAMES.items() if re.search(words, name)), "")
+
+
 def _channels(description: Any, path: Path) -> dict[str, int]:
     try:
         listed = description.get("channel_names") or description["modality"]
-        names = {int(number): name.strip().lower() for number, name in listed.items()}
+        sequences = {int(number): sequence_named(name) for number, name in listed.items()}
     except (AttributeError, KeyError, ValueError) as error:
         raise InputError(f'{path}: needs "channel_names" or "modality", such as {{"0": "T2W"}}') from error
     channels = {}
-    for sequence, pattern in _CHANNEL_NAMES.items():
-        numbers = [number for number, name in names.items() if re.search(pattern, name)]
+    for sequence in _CHANNEL_NAMES:
+        numbers = [number for number, meant in sequences.items() if meant == sequence]
         if len(numbers) != 1:
             raise InputError(
                 f"{path}: cannot tell which channel of {listed} is {sequence}; name them T2W, HBV and ADC"
             )
         channels[sequence] = numbers[0]
-        del names[numbers[0]]
     return channels
 
 
