@@ -82,12 +82,7 @@ def adopt(source: SourceModel, bundle: Path, choices: Choices) -> Weights:
 
 def _built(source: SourceModel, choices: Choices) -> AdoptedBackbone:
     design = source.design
-    try:
-        networks = [load_network(design, file, source.entry) for file in source.files]
-    except InputError:
-        raise
-    except (TypeError, ValueError, AssertionError) as error:
-        raise InputError(f"the source's settings do not make a {design.network}: {error}") from error
+    networks = [load_network(design, file, source.entry) for file in source.files]
     design = replace(design, numbers=count_numbers(networks[0].state_dict()))
     shapes = probe(networks[0], design)
     if source.role != FINDER:

@@ -52,6 +52,8 @@ def load_network(design: Design, path: Path, entry: str | None) -> nn.Module:
         raise InputError(f"{path}: its weights hold NaN or infinity, so their training has diverged")
     try:
         return build_foreign(design.network, design.arguments, count_numbers(state), state)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
     except RuntimeError as error:
         raise InputError(
             f"{path}: these are not the weights of the {design.network} that the source describes. A network "

@@ -34,8 +34,13 @@ def build_foreign(
     name: str, arguments: Mapping[str, Any], numbers: int, state: Mapping[str, Any] | None = None
 ) -> nn.Module:
     """The network for weights of so many `numbers`, ready for inference. `state` is its own framework's."""
-    with _no_larger_than(numbers, name):
-        network = _nnunet(name, arguments) if name in NNUNET_NETWORKS else _monai(name, arguments)
+    try:
+        with _no_larger_than(numbers, name):
+            network = _nnunet(name, arguments) if name in NNUNET_NETWORKS else _monai(name, arguments)
+    except InputError:
+        raise
+    except (TypeError, ValueError, LookupError, AssertionError, RuntimeError) as error:
+        raise InputError(f"the model's settings do not make a {name}: {error}") from error
     if state is not None:
         network.load_state_dict(_unwrapped(state, network.state_dict()))
     if name in NNUNET_NETWORKS:

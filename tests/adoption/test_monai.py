@@ -158,6 +158,7 @@ def test_splits_need_weights_for_every_fold_and_a_licence_its_file(fresh, own, t
             {"arguments": ARGUMENTS | {"out_channels": 1, "filters": [4, 9000, 9000]}},
             "far larger than its weights",
         ),
+        ({"arguments": {"depth": 3}}, "do not make a DynUNet"),
         ({"numbers": 10**10}, "more weights than there are"),
         ({"folds": [None] * 10**4}, "number of folds"),
         ({"mirrors": [0] * 64}, "mirrored axes"),
@@ -263,6 +264,7 @@ def test_a_head_takes_a_finder_whose_answers_are_checked(fresh, own, phantoms, t
     assert adopt(fresh, own, *options, bundle="p2b_evidence") == 0
     model, case = cspca.load(fresh.folder / "bundles/p2b_evidence"), load_dataset(phantoms)[1]
     assert np.isfinite(model.predict_case(case).score)
+    assert not model.weights.knows_its_patients
     with pytest.raises(InputError, match="no plausible gland"):  # Ours would find this one.
         model.predict_case(replace(case, gland=None))
 
