@@ -68,7 +68,8 @@ class MapScores:
         scores, sources = cls(), {"key": content_key(run.folder), "checksums": _checksums(run.folder)}
         for case_id in run.scored.index:
             scores.add(run, case_id, run.study(case_id))
-        write_text(run.folder / MAP_SCORES, json.dumps(asdict(scores) | sources))
+        mark = {"demo_weights": run.header.demo_weights}
+        write_text(run.folder / MAP_SCORES, json.dumps(asdict(scores) | sources | mark))
         return scores
 
     @classmethod
@@ -83,7 +84,7 @@ class MapScores:
             model: {case_id: MapScore(**score) for case_id, score in cases.items()}
             for model, cases in stored.pop("models").items()
         }
-        return cls(models, **stored)
+        return cls(models, stored["shares_in_field"], stored["positive_without_mask"])
 
 
 def _checksums(folder: Path) -> dict[str, str]:

@@ -26,5 +26,5 @@ def run(arguments: Namespace) -> int:
     demo = ", trained on phantoms" if provenance.demo else ""
     print(f"Installed {provenance.title} in {folder / 'models'}{demo}.")
     print(f"The zip's SHA-256, to compare with the sender's: {content_digest(arguments.file)}")
-    print(f"The threshold ({provenance.threshold:.6g}) is the sender's; set your own with `cspca calibrate`.")
+    print("Any threshold in it is the sender's; set your own with `cspca calibrate`.")
     return 0

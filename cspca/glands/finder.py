@@ -104,7 +104,7 @@ def plausible_gland(view: Volume, maps: np.ndarray) -> Volume:
     (box,) = ndimage.find_objects(ndimage.binary_dilation(largest).astype(np.uint8))
     fine = respaced(view.grid.cropped(box), _MASK_SPACING_MM)
     mask = fine.resample(view.grid.image(_only(largest, logits))) > 0
-    note = f"found by the network ({millilitres:.0f} mL)"
+    note = "found by the network"
     gland = masks.as_gland(
         Volume(mask.view(np.uint8), fine, f"the gland found in {view.name}", notes=(note,))
     )

@@ -101,7 +101,7 @@ def test_it_resumes_and_only_one_rank_speaks_or_writes(backbone):
     for line in ("Resuming after epoch 1", "studies to train on", "It flags a study", "Wrote "):
         assert backbone.resumed.stdout.count(line) == 1
     assert sorted(path.name for path in (backbone.folder / "runs/backbone_a2/train").iterdir()) == [
-        *("metrics.csv", "splits.csv", "training.json")
+        *("curves.png", "metrics.csv", "samples.png", "splits.csv", "training.json")
     ]
     assert not (backbone.model("backbone_a2").parent / "earlier").exists()
 

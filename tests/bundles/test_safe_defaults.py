@@ -38,7 +38,7 @@ def test_demo_weights_refuse_real_scans(site, real, name, allowed):
 def test_allowed_demo_weights_mark_every_output(site, real):
     run = site.run("p2a_refine", "evaluate", dataset_dir=real, allow_demo_weights="true")
     assert table(run / "cases.csv")["demo_weights"].all()
-    assert [json.loads(path.read_text())["demo_weights"] for path in run.rglob("*.json")] == [True] * 6
+    assert [json.loads(path.read_text())["demo_weights"] for path in run.rglob("*.json")] == [True] * 7
     assert [b"DEMO" in nib.load(path).header["descrip"].item() for path in run.rglob("*.nii.gz")] == [
         True
     ] * 12
