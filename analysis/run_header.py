@@ -57,6 +57,8 @@ class RunHeader:
     settings: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     provenance: dict[str, Any] = field(default_factory=dict)
+    further: dict[str, Any] = field(default_factory=dict)
+    """No key itself: it holds those that another program has added."""
 
     def decision(self, model: str = "model") -> Decision:
         """That of the "model", or of the "bare" backbone, which shares it unless it has a threshold."""
@@ -65,8 +67,13 @@ class RunHeader:
             return replace(own, threshold=self.bare_threshold)
         return own
 
+    def stored(self) -> dict[str, Any]:
+        """As the file holds it."""
+        own = asdict(self)
+        return own.pop("further") | own
+
     def write(self, folder: Path) -> None:
-        write_json(folder / "run.json", asdict(self))
+        write_json(folder / "run.json", self.stored())
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -85,4 +92,5 @@ class RunHeader:
                 f"{path}: written by a newer release of cspca (format {stored['format_version']}; "
                 f"this one reads up to {FORMAT_VERSION}). Upgrade cspca"
             )
-        return cls(**{key.name: stored[key.name] for key in fields(cls) if key.name in stored})
+        own = {key.name: stored.pop(key.name) for key in fields(cls)[:-1] if key.name in stored}
+        return cls(**own, further=stored)

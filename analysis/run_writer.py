@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -109,14 +109,22 @@ class RunWriter:
             case, status="failed", reason=reason, missing_sequences=" ".join(case.unnamed_sequences)
         )
 
-    def finish(self, shift: dict[str, Any] | None = None, then: Callable[[], None] | None = None) -> None:
-        """Mark the run as complete. `then` runs before another run can start."""
+    def finish(
+        self,
+        extra: Mapping[str, Any] | None = None,
+        *,
+        shift: dict[str, Any] | None = None,
+        then: Callable[[], None] | None = None,
+    ) -> None:
+        """`extra` adds keys to `run.json`, and changes none. `then` runs before another run can start."""
         present = dict.fromkeys(column for row in self.rows for column in row)
         strata = [column for column in present if column not in RESULT_COLUMNS]
         results = [name for name in RESULT_COLUMNS if name in present or not name.startswith("bare_")]
         table = pd.DataFrame(self.rows, columns=results + strata, dtype=object)
         write_table(self.folder / "cases.csv", table)
-        replace(self.header, complete=True, strata=strata, shift=shift).write(self.folder)
+        replace(self.header, complete=True, strata=strata, shift=shift, further=dict(extra or {})).write(
+            self.folder
+        )
         self._write_overviews()
         if then is not None:
             then()
@@ -206,7 +214,7 @@ def _make_room(folder: Path) -> None:
     paths = [path for path in (*paths, *(folder / name for name in RUN_FILES[:-1])) if path.exists()]
     if not (moved_to := header.moved_to):
         prepared_dir = "." if header.prepared_dir == "." else f"../../{header.prepared_dir}"
-        aside = keep_aside(folder, paths, {"run.json": asdict(replace(header, prepared_dir=prepared_dir))})
+        aside = keep_aside(folder, paths, {"run.json": replace(header, prepared_dir=prepared_dir).stored()})
         moved_to = aside.relative_to(folder).as_posix()
         replace(header, complete=False, moved_to=moved_to).write(folder)
     for path in paths:

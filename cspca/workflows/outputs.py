@@ -100,7 +100,7 @@ class RunFolder:
         self.bar.close()
         if self.kind == EVALUATION and (record := self.weights.record) and record.tune_scores:
             write_table(self.output_dir / "tune.csv", pd.DataFrame(record.tune_scores))
-        self.writer.finish(self._shift_check(), self._measure if self.kind == EVALUATION else None)
+        self.writer.finish(shift=self._shift_check(), then=self._measure if self.kind == EVALUATION else None)
         self._log_marks()
         logger.info("%s Wrote %s.", self._tally(), self.output_dir)
         raise_if_failed(len(self.writer.failures), self.output_dir / "cases.csv")

@@ -136,7 +136,7 @@ def test_a_writer_takes_further_fields_and_the_report_shows_a_shift(tmp_path, mo
     writer = RunWriter(run, tmp_path, RunHeader(threshold=0.5))
     logits = logit_map((MIMIC, 1), (LESION, 3))
     writer.add(CaseInfo("a", "a", 1), study, "a.npz", logits, explain=lambda rs: [{"n": r.size} for r in rs])
-    writer.finish({"summary": "ADC <is> compared.", "moved": moved})
+    writer.finish({"threshold": 0.9}, shift={"summary": "ADC <is> compared.", "moved": moved})
     findings = json.loads((run / "a/findings.json").read_text())["findings"]
     assert [(each["n"], each["volume_mm3"]) for each in findings] == [(72, 216), (50, 150)]
     assert Run.load(run).threshold == 0.5

@@ -253,3 +253,10 @@ def test_importing_the_package_prints_nothing_and_loads_no_network_library():
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
         == "[]\n"
     )
+
+
+def test_a_programs_own_keys_stay_in_run_json_when_the_run_is_moved(folder):
+    RunWriter(folder, folder, RunHeader(threshold=0.5)).finish(extra={"protocol": 7, "threshold": 0.9})
+    write_run(folder, [one_case()])
+    stored = json.loads((folder / "_earlier/1/run.json").read_text())
+    assert (stored["protocol"], stored["threshold"]) == (7, 0.5)
