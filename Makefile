@@ -5,6 +5,10 @@ LABEL_ENV ?= .venv-label
 NNUNET_ENV ?= .venv-nnunet
 STUDIES ?= studies
 BUNDLE := $(BIN)/python -m monai.bundle run --config_file bundles
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
+QUICK_TESTS := tests/networks tests/evidence tests/workflows tests/bundles/test_update.py tests/study/test_plans.py \
+	$(patsubst %,tests/data/test_%.py,dicom dicom_index images layouts manifest preparation splits workbooks) \
+	$(patsubst %,tests/analysis/test_%.py,decision findings paper_records picai regions runs shift statistics)
 with_torchvision = test -d $(1) || $(MAMBA) create --quiet --yes --prefix $(abspath $(1)) --channel conda-forge \
 	python=3.11 pip 'pytorch=2.13.*=cpu*' 'torchvision=0.28.*=cpu*'
 
@@ -55,8 +59,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+quick: lint
+	$(PYTEST) $(QUICK_TESTS)
+
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST)
 
 benchmark: install
 	$(BIN)/python -m pip install --quiet picai_prep
