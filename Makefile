@@ -6,9 +6,10 @@ NNUNET_ENV ?= .venv-nnunet
 STUDIES ?= studies
 BUNDLE := $(BIN)/python -m monai.bundle run --config_file bundles
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
-QUICK_TESTS := tests/networks tests/evidence tests/workflows tests/bundles/test_update.py tests/study/test_plans.py \
-	$(patsubst %,tests/data/test_%.py,dicom dicom_index images layouts manifest preparation splits workbooks) \
-	$(patsubst %,tests/analysis/test_%.py,decision findings paper_records picai regions runs shift statistics)
+QUICK_TESTS := tests/evidence tests/workflows tests/bundles/test_update.py \
+	$(patsubst %,tests/networks/test_%.py,convolutions networks own scan) \
+	$(patsubst %,tests/data/test_%.py,images layouts manifest preparation splits workbooks) \
+	$(patsubst %,tests/analysis/test_%.py,decision paper_records picai regions shift statistics)
 with_torchvision = test -d $(1) || $(MAMBA) create --quiet --yes --prefix $(abspath $(1)) --channel conda-forge \
 	python=3.11 pip 'pytorch=2.13.*=cpu*' 'torchvision=0.28.*=cpu*'
 
