@@ -49,7 +49,7 @@ class Result:
         key_images(self.verdict).save(picture := io.BytesIO(), format="png")
         source = "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()
         rows = [{k: v for k, v in finding.items() if not isinstance(v, dict)} for finding in self.findings]
-        table = pd.DataFrame(rows, index=range(1, len(rows) + 1)).to_html(float_format="{:.3g}".format)
+        table = pd.DataFrame(rows, index=range(1, len(rows) + 1)).to_html(float_format="{:.6g}".format)
         return (
             f"<p><b>{escape(' '.join(self._sentences()))}</b></p>{table if rows else ''}"
             f'<img src="{source}" alt="The sequences through each finding" style="max-width: 100%">'
