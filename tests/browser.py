@@ -1,13 +1,13 @@
 """The system's Chromium, driven by Playwright, with no network."""
 
-import os
 import shutil
 import subprocess
 import unicodedata
 from contextlib import contextmanager
 
-import pytest
 from playwright.sync_api import sync_playwright
+
+from tests.needs import require
 
 _FACTS = """() => {
   const all = (selector) => [...document.querySelectorAll(selector)], root = document.documentElement;
@@ -25,8 +25,7 @@ _FACTS = """() => {
 
 def program(name):
     """Its path. A test that lacks it skips, or fails where every test must run."""
-    if not (path := shutil.which(name)):
-        (pytest.fail if os.environ.get("CSPCA_REQUIRE_ALL_TESTS") else pytest.skip)(f"{name} is not on PATH")
+    require(path := shutil.which(name), f"{name} on PATH")
     return path
 
 

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.needs import require
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
@@ -12,9 +14,7 @@ settings.load_profile("seeded")
 def real_data():
     """The folder of public scans, labels and result records described in docs/development.md."""
     folder = os.environ.get("CSPCA_TEST_DATA")
-    if not folder:
-        stop = pytest.fail if os.environ.get("CSPCA_REQUIRE_ALL_TESTS") else pytest.skip
-        stop("CSPCA_TEST_DATA does not name the folder of real test data")
+    require(folder, "CSPCA_TEST_DATA to name the folder of real test data")
     return Path(folder).resolve()
 
 

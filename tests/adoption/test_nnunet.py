@@ -25,6 +25,7 @@ from tests.adoption.sources import adopt, assert_matches, on_grid, write_anatomy
 from tests.bundles.installed import REPOSITORY
 from tests.bundles.manual import follow
 from tests.bundles.site import Site, edited_copy, refused, table
+from tests.needs import require
 
 DATASET = "Dataset001_Phantoms"
 TRAINED = f"nnUNet_results/{DATASET}/nnUNetTrainer_1epoch__nnUNetPlans__tiny"
@@ -40,9 +41,7 @@ def channels(work, scan):
 @pytest.fixture(scope="module")
 def work(tmp_path_factory, phantoms, real_data):
     python = Path(os.environ.get("CSPCA_NNUNET_ENV", REPOSITORY / ".venv-nnunet"), "bin", "python")
-    if not python.exists():
-        stop = pytest.fail if os.environ.get("CSPCA_REQUIRE_ALL_TESTS") else pytest.skip
-        stop("nnU-Net is not installed; run `make nnunet-env`")
+    require(python.exists(), "nnU-Net; run `make nnunet-env`")
     work = tmp_path_factory.mktemp("nnunet")
     raw, preprocessed = work / "nnUNet_raw" / DATASET, work / "nnUNet_preprocessed" / DATASET
     for folder in (raw / "labelsTr", preprocessed):

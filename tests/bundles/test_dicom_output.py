@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import random
 import shutil
 import subprocess
@@ -30,6 +29,7 @@ from cspca.glands.zones import with_zones
 from cspca.results.dicom import write_dicom
 from cspca.weights.provenance import Provenance
 from tests.data.test_dicom import changed, item, save
+from tests.needs import require
 
 REAL = Provenance(
     **dict.fromkeys(("preparation", "training", "versions"), {}),  # noqa: RUF024
@@ -132,11 +132,6 @@ def comments(report):
     return [
         item.TextValue for item in hd.sr.utils.find_content_items(report, codes.DCM.Comment, recursive=True)
     ]
-
-
-def require(is_there, what):
-    if not is_there:
-        (pytest.fail if os.environ.get("CSPCA_REQUIRE_ALL_TESTS") else pytest.skip)(f"needs {what}")
 
 
 def assert_valid(path):

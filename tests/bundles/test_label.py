@@ -23,6 +23,7 @@ from cspca.simulator.cohort import write_phantoms
 from cspca.weights import Weights
 from tests.bundles.installed import REPOSITORY
 from tests.bundles.site import Site, edited_copy
+from tests.needs import require
 
 BUNDLES = ["backbone_a2", "p2a_refine", "p2b_evidence"]
 CASE = "phantom-a9-0001"
@@ -69,9 +70,7 @@ class Server:
 @pytest.fixture(scope="module")
 def server(demo, stacks, tmp_path_factory):
     command = Path(os.environ.get("CSPCA_LABEL_ENV", REPOSITORY / ".venv-label"), "bin", "cspca")
-    if not command.exists():
-        stop = pytest.fail if os.environ.get("CSPCA_REQUIRE_ALL_TESTS") else pytest.skip
-        stop("MONAI Label is not installed; run `make label-env`")
+    require(command.exists(), "MONAI Label; run `make label-env`")
     site = Site(tmp_path_factory.mktemp("label"), copy_of=demo)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -1,7 +1,6 @@
 """Commands that meet each other, a full or read-only disk, or Ctrl-C, each as a process of its own."""
 
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -15,6 +14,7 @@ from analysis.run import Run
 from cspca.cli import main
 from cspca.weights import Weights
 from tests.bundles.site import WITHOUT_EPOCHS, refused
+from tests.needs import require
 
 PAUSE = "$(print('paused', flush=True), input())"
 
@@ -114,8 +114,10 @@ def test_a_calibration_never_brings_back_weights_that_were_replaced(site, cohort
 def on_a_mount(site, folder, options, command):
     """Run `command` with a file system of its own on `folder`, which no other process sees."""
     private = ["unshare", "--user", "--map-root-user", "--mount"]
-    if not shutil.which("unshare") or subprocess.run([*private, "true"], check=False).returncode:
-        (pytest.fail if os.environ.get("CSPCA_REQUIRE_ALL_TESTS") else pytest.skip)("no mount namespaces")
+    require(
+        shutil.which("unshare") and not subprocess.run([*private, "true"], check=False).returncode,
+        "mount namespaces",
+    )
     (site.folder / folder).mkdir(exist_ok=True)
     script = f'mount -t tmpfs -o {options} none {folder} && exec "$@"'
     result = subprocess.run(

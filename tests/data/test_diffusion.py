@@ -1,6 +1,5 @@
 """Shells and directions as each maker stores them, and the HBV and ADC that are computed from them."""
 
-import os
 import shutil
 import struct
 import subprocess
@@ -33,6 +32,7 @@ from tests.data.dicom_builders import (
     rebranded,
     save,
 )
+from tests.needs import require
 
 AXES = np.eye(3).tolist()
 GRID = grid_around(size=(6, 5, 4))
@@ -141,10 +141,7 @@ def test_what_cannot_be_sorted_is_refused_by_its_cause(tmp_path, slices):
 
 @pytest.mark.parametrize("maker", ["GE MEDICAL SYSTEMS", "TOSHIBA_MEC", "CANON_MEC", "Philips", "UIH"])
 def test_dcm2niix_agrees_and_its_files_are_read(tmp_path, slices, maker):
-    if not shutil.which("dcm2niix"):
-        (pytest.fail if os.environ.get("CSPCA_REQUIRE_ALL_TESTS") else pytest.skip)(
-            "dcm2niix is not installed"
-        )
+    require(shutil.which("dcm2niix"), "dcm2niix")
     source = save(tmp_path / "dicom", scan(slices, maker, directions()))
     subprocess.run(["dcm2niix", "-z", "n", "-f", "dwi", "-o", tmp_path, source.path], check=True)
     assert sorted(np.loadtxt(tmp_path / "dwi.bval")) == [0, 1400, 1400, 1400]

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.bundles.conftest import cohort, site, trained, unseen  # noqa: F401
-from tests.bundles.test_dicom_output import require
 from tests.deploy.orthanc import PASSWORD, PLUGIN, USER, Orthanc, Relay
 from tests.deploy.watching import Watch
+from tests.needs import require
 
 _CLONE_NEWNET, _SIOCSIFFLAGS, _IFF_UP = 0x40000000, 0x8914, 1
 

@@ -18,8 +18,9 @@ from cspca.deploy.challenge import likelihood as likelihood_of
 from cspca.handoff.requirements import pins
 from cspca.handoff.runtime import runtime_files
 from tests.bundles.site import edited_copy
-from tests.bundles.test_dicom_output import REAL, require
+from tests.bundles.test_dicom_output import REAL
 from tests.deploy.studies import as_challenge, as_dicom, whole
+from tests.needs import require
 
 # The user 1000 has no capability. The root is read-only but for $OUT and $TMPDIR, and /dev/shm has 64 MB.
 _CONFINED = """

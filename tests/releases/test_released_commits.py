@@ -19,6 +19,7 @@ from cspca.cli import main as cspca
 from cspca.runner.bundles import BUNDLES as SHIPPED
 from cspca.weights import Weights
 from tests.bundles.site import Site, refused
+from tests.needs import require
 from tests.releases.make_with_release import EXACT, TRAINING
 
 RELEASES = ("c37d352", "84dfec1")
@@ -30,9 +31,7 @@ def old(request, tmp_path_factory):
     archived = subprocess.run(
         ["git", "archive", request.param], cwd=Path(__file__).parents[2], capture_output=True, check=False
     )
-    if archived.returncode:
-        stop = pytest.fail if os.environ.get("CSPCA_REQUIRE_ALL_TESTS") else pytest.skip
-        stop(f"this checkout's history lacks {request.param}")
+    require(not archived.returncode, f"{request.param} in this checkout's history")
     code, folder = tmp_path_factory.mktemp("code"), tmp_path_factory.mktemp("user")
     with tarfile.open(fileobj=io.BytesIO(archived.stdout)) as archive:
         archive.extractall(code, filter="data")
