@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from analysis.errors import InputError
+from cspca.networks.allocator import reserve_memory
 from cspca.networks.layers import is_exporting
 
+_BYTES_FOR_A_NUMBER = 800
+"""What the widest backbone's feature maps take at once in inference, for each number of its input."""
 PROVENANCE_BYTES = 32768
 GLAND_FINDER = "gland_finder."
 """Names the tensors of a separate small network that travels in the same file."""
@@ -27,6 +30,7 @@ class Network(nn.Module):
         self.register_buffer("provenance", torch.zeros(PROVENANCE_BYTES, dtype=torch.uint8))
         self.register_forward_pre_hook(_without_metadata)
         self.register_forward_pre_hook(_refuse_untrained_export)
+        self.register_forward_pre_hook(_reserve_for_feature_maps)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -51,6 +55,11 @@ def _without_metadata(_network: Network, inputs: tuple[Any, ...]) -> tuple[Any, 
 def _refuse_untrained_export(network: Network, _inputs: Any) -> None:
     if is_exporting() and not network.holds_trained_weights:
         raise InputError("these weights are untrained (they carry no provenance), so they are not exported")
+
+
+def _reserve_for_feature_maps(network: Network, inputs: tuple[Any, ...]) -> None:
+    if inputs and isinstance(image := inputs[0], Tensor) and image.is_cpu and not is_exporting():
+        reserve_memory(network, image.numel() * _BYTES_FOR_A_NUMBER * (3 if torch.is_grad_enabled() else 1))
 
 
 class Features(NamedTuple):

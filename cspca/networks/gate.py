@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import partial
 from itertools import cycle
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cspca.networks.layers import pointwise, without_autocast
+from cspca.networks.layers import channel_means, pointwise, voxelwise, without_autocast
 
 
 class GatedBranches(nn.Module):
@@ -32,18 +33,19 @@ class GatedBranches(nn.Module):
         self.mix = nn.Conv3d(width, width, 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        fused = self._fuse(inputs)
-        # Every later layer, and the heads, magnify what the first level rounds.
-        with without_autocast(fused) if self.isolated else nullcontext():
-            gate = pointwise(F.silu(pointwise(fused, self.gate_hidden)), self.gate).sigmoid()
-            return pointwise(fused * gate, self.mix)
-
-    def _fuse(self, inputs: Tensor) -> Tensor:
         views = inputs.split(1, dim=1) if self.isolated else [inputs] * 3
         branches = [branch(view) for branch, view in zip(self.branches, views, strict=True)]
         # Rounding a share would err the same way in every voxel, so the shares stay in float32.
         with without_autocast(inputs):
-            means = [branch.mean((2, 3, 4)).float() for branch in branches]
+            means = [channel_means(branch) for branch in branches]
             scores = [scorer(mean) for mean, scorer in zip(means, cycle(self.scorers))]
             shares = torch.stack(scores).softmax(0)[..., None, None, None]
-        return (branches[0] * shares[0]).addcmul_(branches[1], shares[1]).addcmul_(branches[2], shares[2])
+        return voxelwise(partial(self._gated, shares), *branches)
+
+    def _gated(self, shares: Tensor, *branches: Tensor) -> Tensor:
+        first, second, third = (branch.float() for branch in branches)
+        fused = (first * shares[0]).addcmul_(second, shares[1]).addcmul_(third, shares[2])
+        # Every later layer, and the heads, magnify what the first level rounds.
+        with without_autocast(fused) if self.isolated else nullcontext():
+            gate = pointwise(F.silu(pointwise(fused, self.gate_hidden)), self.gate).sigmoid_()
+            return pointwise(fused * gate.float(), self.mix).to(branches[0].dtype)

@@ -1,5 +1,6 @@
 """Convolution and normalisation that stay in channels-last memory, where PyTorch's own would leave it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -8,6 +9,8 @@ from torch.nn import functional as F
 
 from analysis.prepared import SEQUENCES
 from cspca.networks.winograd import convolve_in_tiles, repays_tiling
+
+_NUMBERS_IN_A_SLAB = 2**20
 
 
 def is_exporting() -> bool:
@@ -50,7 +53,7 @@ def instance_norm(inputs: Tensor, weight: Tensor | None = None, bias: Tensor | N
     """Batch norm of one sample is instance norm, and has channels-last kernels in both directions."""
     if is_exporting():
         return F.instance_norm(inputs, weight=weight, bias=bias)
-    if weight is None and inputs.dtype == torch.bfloat16:
+    if weight is None and inputs.element_size() == 2:
         # Without float32 terms, the CPU kernel rounds each channel's mean and scale to 16 bits.
         weight = torch.ones(inputs.shape[1], device=inputs.device)
     if len(inputs) == 1:
@@ -90,4 +93,22 @@ class Float32Conv(nn.Conv3d):
 
 def pointwise(inputs: Tensor, convolution: nn.Conv3d) -> Tensor:
     """Apply a 1x1x1 convolution as the one matrix product that it is in channels-last memory."""
+    if uses_one_dnn(inputs) and not is_exporting():  # On AMD's processors, twice as fast as MKL's product.
+        weight, bias = convolution.weight, convolution.bias
+        return torch.mkldnn_convolution(inputs, weight, bias, (0, 0, 0), (1, 1, 1), (1, 1, 1), 1)
     return F.linear(inputs.movedim(1, -1), convolution.weight.flatten(1), convolution.bias).movedim(-1, 1)
+
+
+def voxelwise(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`function(*inputs)`, which must not mix slices. A CPU takes a few at a time, to work in its cache."""
+    if is_exporting() or not inputs[0].is_cpu:
+        return function(*inputs)
+    count = -(-inputs[0].numel() // _NUMBERS_IN_A_SLAB)
+    slabs = zip(*(tensor.chunk(count, dim=2) for tensor in inputs), strict=True)
+    return torch.cat([function(*slab) for slab in slabs], dim=2)
+
+
+def channel_means(inputs: Tensor) -> Tensor:
+    """Over each sample's voxels, in float32. Long rows of numbers add up three times as fast in 16 bits."""
+    by_column = inputs.movedim(1, -1).flatten(3).flatten(1, 2).mean(1)
+    return by_column.float().reshape(len(inputs), -1, inputs.shape[1]).mean(1)
