@@ -13,10 +13,11 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from analysis.files import written_whole
+from analysis.files import write_text, written_whole
 from cspca.networks import Backbone, Features
 
 _SECONDS_BETWEEN_TRIES = 60
+_SHARE_FREED_AT_ONCE = 0.05
 
 
 class FeatureCache:
@@ -24,13 +25,14 @@ class FeatureCache:
 
     The folder never grows past `budget_gb`, nor takes more than half of the free disk, however many
     processes share it. Entries of backbones that nobody is using give way, oldest first; fields that still
-    do not fit are computed each time.
+    do not fit are computed each time. So are all on a GPU, which computes them faster than a disk reads.
     """
 
     def __init__(self, cache_dir: Path, backbone_sha256: str, budget_gb: float) -> None:
         self.root, self.locks = cache_dir / "features", cache_dir / "feature_locks"
         for folder in (self.root, self.locks):
             folder.mkdir(parents=True, exist_ok=True)
+        self.tally = self.locks / "bytes_used"
         self.prefix = backbone_sha256[:16]
         self.budget = budget_gb * 1e9
         self.next_try = -float("inf")
@@ -38,27 +40,29 @@ class FeatureCache:
         claim = FileLock(self.locks / f"{self.prefix}-{uuid.uuid4().hex}.claim", thread_local=False)
         with self._folder_lock():
             claim.acquire()
+            self.tally.unlink(missing_ok=True)  # Each job counts afresh once, whatever has happened since.
         weakref.finalize(self, claim.release)
 
     def __call__(self, backbone: Backbone, image: Tensor) -> Features:
+        if not image.is_cpu:
+            return backbone.features(image)
         samples = [self._stored_or_computed(backbone, sample) for sample in image.split(1)]
         logits, *decoder = (
             parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*samples, strict=True)
         )
-        dtype = _working_dtype(image)
-        return Features(logits.to(image.device), *(level.to(image.device, dtype) for level in decoder))
+        return Features(logits, *(level.to(_working_dtype()) for level in decoder))
 
     def _stored_or_computed(self, backbone: Backbone, sample: Tensor) -> list[Tensor]:
-        dtype = _working_dtype(sample)
+        dtype = _working_dtype()
         key = hashlib.sha256(f"{dtype}{tuple(sample.shape)}".encode())
-        key.update(sample.cpu().contiguous().numpy().data)
+        key.update(sample.contiguous().numpy().data)
         path = self.root / f"{self.prefix}-{key.hexdigest()[:32]}.pth"
         with suppress(Exception):  # Absent or damaged: computing it again mends both.
             return torch.load(path, mmap=True, weights_only=True)
         logits, *decoder = backbone.features(sample)
         # Rounded whether or not it is stored, so that the budget never changes the result.
         halved = torch.float16 if dtype == torch.float32 else dtype
-        tensors = [logits.cpu(), *(level.to("cpu", halved) for level in decoder)]
+        tensors = [logits, *(level.to(halved) for level in decoder)]
         self._store(path, tensors)
         return tensors
 
@@ -67,24 +71,32 @@ class FeatureCache:
         if size > self.budget or time.monotonic() < self.next_try:
             return
         with self._folder_lock():
-            if self._make_room(size):
+            self.root.mkdir(exist_ok=True)
+            used = int(self.tally.read_bytes()) if self.tally.exists() else None
+            if used is None or self._left(used) < size:
+                used = self._make_room(size)
+            fits = self._left(used) >= size
+            write_text(self.tally, str(used + size * fits))  # First, so that a kill leaves it too high.
+            if fits:
                 with written_whole(path) as scratch:
                     torch.save(tensors, scratch)
-            else:  # Room only comes when another job ends, and looking for it reads the whole folder.
+            else:  # Room only comes when another job ends.
                 self.next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
 
-    def _make_room(self, size: int) -> bool:
-        self.root.mkdir(exist_ok=True)
+    def _left(self, used: int) -> float:
+        return min(self.budget, (used + shutil.disk_usage(self.root).free) / 2) - used
+
+    def _make_room(self, size: int) -> int:
+        """Gives the bytes that are used afterwards. It lists the whole folder, so it frees some to spare."""
         entries = {entry.name: entry.stat() for entry in os.scandir(self.root) if entry.name.endswith(".pth")}
         used = sum(stat.st_size for stat in entries.values())
-        left = min(self.budget, (used + shutil.disk_usage(self.root).free) / 2) - used
-        if left < size:
-            claimed = (self.prefix, *self._claimed())
+        if self._left(used) < size:
+            claimed, wanted = (self.prefix, *self._claimed()), size + used * _SHARE_FREED_AT_ONCE
             for name in sorted(entries, key=lambda name: entries[name].st_mtime):
-                if left < size and not name.startswith(claimed):
+                if not name.startswith(claimed) and self._left(used) < wanted:
                     (self.root / name).unlink(missing_ok=True)
-                    left += entries[name].st_size
-        return left >= size
+                    used -= entries[name].st_size
+        return used
 
     def _claimed(self) -> list[str]:
         """The backbones in use. Taking their room would only make two jobs undo each other's work."""
@@ -102,6 +114,5 @@ class FeatureCache:
         return FileLock(self.locks / "folder.lock")
 
 
-def _working_dtype(image: Tensor) -> torch.dtype:
-    kind = image.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+def _working_dtype() -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32

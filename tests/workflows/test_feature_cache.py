@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -67,3 +69,18 @@ def test_no_budget_takes_nothing_away(backbone, fields, tmp_path):
     FeatureCache(tmp_path, "a" * 64, 1)(backbone, fields[:1])
     FeatureCache(tmp_path, "b" * 64, 0)(backbone, fields[:1])
     assert [path.name[0] for path in stored(tmp_path)] == ["a"]
+
+
+def test_the_folder_is_not_listed_for_each_entry_even_when_others_must_give_way(tmp_path, monkeypatch):
+    class Identity:
+        def features(self, image):
+            return [image.clone() for _ in range(4)]
+
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
+    fields = torch.randn(400, 3, 8, 16, 16, generator=torch.Generator().manual_seed(1))
+    for digest in "ab":
+        FeatureCache(tmp_path, digest * 64, 0.03)(Identity(), fields)
+    assert listed.count(str(tmp_path / "features")) < 40
+    assert sum(path.stat().st_size for path in stored(tmp_path)) <= 0.03e9
+    assert sum(path.name[0] == "b" for path in stored(tmp_path)) == 400
