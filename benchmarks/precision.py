@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from analysis.run import Run
 from benchmarks.harness import print_table
-from cspca.networks.precision import has_fast_bfloat16
+from cspca.networks.precision import fastest_type
 from cspca.workflows.inferer import best_device
 
 MARGIN = 0.08
@@ -38,7 +38,7 @@ def changes(bundle: Path, work: Path, **overrides: object) -> pd.DataFrame:
     """For each study, the largest change of a voxel's probability, and that of its score and its flag."""
     runs = []
     for precision in ("float32", "bfloat16"):
-        emulated = precision == "bfloat16" and not has_fast_bfloat16(best_device())
+        emulated = precision == "bfloat16" and fastest_type(best_device()) != torch.bfloat16
         with EmulatedProducts() if emulated else nullcontext():
             settings = {"precision": precision, "output_dir": work / precision, "cache_dir": work / "cache"}
             monai.bundle.run(config_file=str(bundle / "configs" / "inference.json"), **settings | overrides)

@@ -32,8 +32,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     studies = whole_number("studies", arguments.studies, at_least=1)
-    check_device(arguments.device or best_device())
-    device = torch.device(arguments.device or best_device())
+    check_device(named := arguments.device or best_device())
+    device = torch.device(named)
     name = (
         torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
     )

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from tqdm import tqdm
 
 from cspca.networks.gland import ZoneNetwork
-from cspca.networks.precision import has_fast_bfloat16, mixed_precision
+from cspca.networks.precision import fastest_type, mixed_precision
 from cspca.simulator.canvas import PERIPHERAL_ZONE
 from cspca.simulator.noise import smooth_noise
 
@@ -42,6 +42,7 @@ def fit(
     device = next(network.parameters()).device
     shape = [-(-size // stride) * stride for size, stride in zip(crop, network.stride, strict=True)]
     optimizer = torch.optim.AdamW(network.parameters(), learning_rate, weight_decay=0.05, fused=True)
+    dtype = torch.promote_types(fastest_type(device), torch.bfloat16)  # float16 would need a scaled loss.
     warmup = steps / 50
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / warmup, 1 - step / steps)
@@ -51,7 +52,7 @@ def fit(
         view, labels = (
             torch.from_numpy(np.stack(part))[:, None].to(device) for part in zip(*crops, strict=True)
         )
-        with mixed_precision(device, has_fast_bfloat16(device)):
+        with mixed_precision(device, dtype):
             logits = network(view.to(memory_format=torch.channels_last_3d))
         loss = _loss(logits[:, :1], labels > 0, view != 0)
         if learn_zones:

@@ -1,4 +1,4 @@
-"""Running a network in bfloat16 where that is quick, and right."""
+"""Running a network in 16 bits where that is quick, and right."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -7,22 +7,29 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+_FIRST_WITH_TENSOR_CORES = (7, 0)
 
-def has_fast_bfloat16(device: torch.device) -> bool:
-    """Emulated bfloat16 is slower than float32, so only native instructions count."""
+
+def fastest_type(device: torch.device) -> torch.dtype:
+    """An emulated type is slower than float32, so only native instructions count."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return device.type == "cpu" and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return torch.bfloat16
+        if torch.cuda.get_device_capability(device) >= _FIRST_WITH_TENSOR_CORES:
+            return torch.float16
+    # PyTorch 2.8 has no public way to ask. Every processor with AMX also has these instructions.
+    is_native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if is_native else torch.float32
 
 
 @contextmanager
-def mixed_precision(device: torch.device, enabled: bool) -> Iterator[None]:
-    """Autocast to bfloat16 if `enabled`, with a workaround for training on a CPU."""
-    trains_on_cpu = enabled and device.type == "cpu" and torch.is_grad_enabled()
+def mixed_precision(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Autocast to `dtype`, with a workaround for training on a CPU."""
+    is_mixed = dtype != torch.float32
+    needs_workaround = dtype == torch.bfloat16 and device.type == "cpu" and torch.is_grad_enabled()
     with (
-        torch.autocast(device.type, torch.bfloat16, enabled),
-        _TwoSlicesInFloat32() if trains_on_cpu else nullcontext(),
+        torch.autocast(device.type, dtype if is_mixed else torch.bfloat16, is_mixed),
+        _TwoSlicesInFloat32() if needs_workaround else nullcontext(),
     ):
         yield
 

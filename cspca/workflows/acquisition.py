@@ -8,7 +8,9 @@ import torch
 from monai import transforms
 
 from analysis.prepared import PreparedStudy
+from cspca.networks.base import plain
 from cspca.workflows.transforms import Item
+from cspca.workflows.warping import warped
 
 _B_VALUE_CHANGE = 500
 _TISSUE_ADC = (500, 2500)
@@ -43,6 +45,6 @@ class RandAcquisitiond(transforms.Randomizable, transforms.Transform):
             images = self.coarser(torch.from_numpy(np.stack([signal[name] for name in diffusion])))
             if self.R.random() < self.prob:
                 voxels = self.R.uniform(-1, 1, 3) * _SHIFT_MM / study.grid.voxel_mm
-                images, _ = transforms.Affine(translate_params=voxels.tolist(), padding_mode="border")(images)
+                images = warped(plain(images), voxels.tolist(), padding="border")
             signal |= zip(diffusion, np.asarray(images), strict=True)
         return {**item, "study": replace(study, signal=signal)}

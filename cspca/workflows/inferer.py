@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from ignite.engine import Events
 from monai.data.utils import dense_patch_slices
 from monai.inferers import Inferer, sliding_window_inference
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from analysis.errors import InputError
 from cspca.networks.base import plain
 from cspca.networks.frame import is_framed
-from cspca.networks.precision import has_fast_bfloat16, mixed_precision
+from cspca.networks.precision import fastest_type, mixed_precision
 from cspca.runner.config import RunningConfig
 
 FIELD_OVERLAP = 0.25
@@ -40,22 +41,22 @@ def field_slices(shape: Sequence[int], field: Sequence[int]) -> list[tuple[slice
 class FieldInferer(Inferer):
     """Covers a study that is larger than `field` with several, and blends their logits.
 
-    `precision` is "auto", "float32" or "bfloat16". Further arguments go to the network.
+    `precision` is "auto", "float32", "bfloat16" or "float16". Further arguments go to the network.
     """
 
     def __init__(self, field: Sequence[int], precision: str = "auto", **network_arguments: Any) -> None:
-        if precision not in ("auto", "float32", "bfloat16"):
-            raise InputError(f"--precision must be auto, float32 or bfloat16, not {precision!r}")
+        if precision not in ("auto", "float32", "bfloat16", "float16"):
+            raise InputError(f"--precision must be auto, float32, bfloat16 or float16, not {precision!r}")
         self.field = tuple(field)
         self.precision = precision
         self.network_arguments = network_arguments
 
-    def is_mixed_on(self, device: torch.device) -> bool:
-        return self.precision == "bfloat16" or (self.precision == "auto" and has_fast_bfloat16(device))
+    def type_on(self, device: torch.device) -> torch.dtype:
+        return fastest_type(device) if self.precision == "auto" else getattr(torch, self.precision)
 
     def __call__(self, inputs: Tensor, network: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         def predict(field: Tensor) -> Tensor:
-            with mixed_precision(field.device, self.is_mixed_on(field.device)):
+            with mixed_precision(field.device, self.type_on(field.device)):
                 return network(field, *args, **self.network_arguments, **kwargs)
 
         inputs = plain(inputs)
@@ -79,11 +80,22 @@ def lesion_maps(logits: Tensor) -> np.ndarray:
     return log_odds(logits)[0].cpu().numpy()
 
 
+def scale_loss_in_float16(config: RunningConfig, device: torch.device) -> None:
+    """Small gradients would round to zero. MONAI's trainer scales them if told that it mixes precision."""
+    inferer = config.parser.get_parsed_content("train::inferer", default=None)
+    if isinstance(inferer, FieldInferer) and inferer.type_on(device) == torch.float16:
+        trainer = config.parser.get_parsed_content("train::trainer")
+
+        @trainer.on(Events.STARTED)
+        def give_scaler() -> None:
+            # The inferer has its own autocast, which leaves the loss in float32.
+            trainer.amp, trainer.amp_kwargs = True, {"enabled": False}
+            trainer.scaler = torch.amp.GradScaler(device.type)
+
+
 def precision_in_effect(config: RunningConfig, device: torch.device | str | None) -> dict[str, str]:
     """`precision`, as the config's inferer has it on `device`."""
     for inferer in map(config.built, ("inferer", "train::inferer", "field_inferer")):
         if isinstance(inferer, FieldInferer):
-            return {
-                "precision": "bfloat16" if inferer.is_mixed_on(torch.device(device or "cpu")) else "float32"
-            }
+            return {"precision": str(inferer.type_on(torch.device(device or "cpu"))).removeprefix("torch.")}
     return {}

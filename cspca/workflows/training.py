@@ -30,7 +30,7 @@ from cspca.weights.provenance import Provenance, extras_for
 from cspca.weights.record import TrainingRecord, identities
 from cspca.workflows import ranks
 from cspca.workflows.cohorts import TrainingCohort, raise_if_failed
-from cspca.workflows.inferer import precision_in_effect
+from cspca.workflows.inferer import precision_in_effect, scale_loss_in_float16
 from cspca.workflows.selection import Selection
 from cspca.workflows.settings import number_from
 from cspca.workflows.transforms import RandModalityDropoutd
@@ -68,10 +68,15 @@ class Training:
         self.base = self.start_from or self.backbone
         self.demo = self.cohort.phantom or (self.base is not None and self.base.provenance.demo)
         self.processes = ranks.count()
+        self.device = torch.device(self.selection.evaluator.state.device or "cpu")
         self.checkpoint = self.output_dir / f"checkpoint-{self._checkpoint_digest()}.pth"
 
-    @ranks.once
     def start(self) -> None:
+        self._open_folder()
+        scale_loss_in_float16(self.config, self.device)
+
+    @ranks.once
+    def _open_folder(self) -> None:
         if self.cohort.preparation.intake and self.bundle == "p2a_refine" and self.settings.batch_size > 1:
             raise InputError("an adopted model reads whole scans, which differ in size; use --batch_size 1")
         self.destination.refuse_demo_over_real(self.demo)
@@ -115,7 +120,7 @@ class Training:
         )
 
     def _announce(self) -> None:
-        recipe, device = self.settings.recipe, torch.device(self.selection.evaluator.state.device or "cpu")
+        recipe, device = self.settings.recipe, self.device
         epochs = self.config.parser.get_parsed_content(
             "train::trainer::max_epochs", default=self.settings.epochs
         )
@@ -154,7 +159,7 @@ class Training:
         base = None if self.backbone is None else self.backbone.provenance
         dropout = self._modality_dropout_in_effect()
         settings = vars(self.settings) | trainer_settings(self.config)
-        settings |= precision_in_effect(self.config, self.selection.evaluator.state.device)
+        settings |= precision_in_effect(self.config, self.device)
         settings |= {"modality_dropout": dropout} if "modality_dropout" in settings else {}
         scans = Fingerprints.of(self.cohort.train, self.cohort.tune)
         scans = scans | self.base.fingerprints if self.base else scans

@@ -139,3 +139,24 @@ def test_a_diverging_run_stops_and_saves_nothing(fresh, cohort):
 def test_a_bad_setting_is_named(fresh, cohort, setting, value):
     with refused(f"--{setting}"):
         fresh.run("backbone_a2", "train", **({"dataset_dir": cohort, **QUICK} | {setting: value}))
+
+
+def test_float16_scales_the_loss_and_clips_the_true_gradients(fresh, cohort, monkeypatch):
+    norms = []
+
+    def note_first_layer(parameters, *_, **__):
+        norms.append(next(parameters).grad.norm())
+
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", note_first_layer)
+    # Unscaled, the gradients of so small a loss are all zero in float16.
+    tiny = "$lambda logits, label: 1e-4 * logits[0][:, 1].square().mean()"
+    small = {"recipes#demo#field": [8, 16, 16], "recipes#demo#spacing_mm": [8, 5, 5], "gland_finder": None}
+    first = {}
+    for precision in ("float32", "float16"):
+        norms.clear()
+        loss = {"train#trainer#loss_function": tiny}
+        fresh.run("backbone_a2", "train", dataset_dir=cohort, precision=precision, **QUICK | small | loss)
+        first[precision] = norms[0].item()
+    assert first["float16"] == pytest.approx(first["float32"], rel=0.05)
+    settings = Weights(fresh.folder / "bundles/backbone_a2").provenance.training["settings"]
+    assert settings["precision"] == "float16"

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from monai.transforms import Affine
 from scipy import ndimage
 from torch.nn import functional as F
 
@@ -21,6 +22,7 @@ from cspca.data.normalisation import normalised
 from cspca.data.preparation import Preparation, prepare_study
 from cspca.networks.precision import mixed_precision
 from cspca.workflows.acquisition import RandAcquisitiond
+from cspca.workflows.warping import RandWarpd, warped
 
 
 def row_study(**signal):
@@ -107,9 +109,37 @@ def test_bfloat16_gives_a_true_weight_gradient_on_two_slices(convolve):
     inputs = torch.randn(2, 32, 2, 5, 5, generator=generator).to(memory_format=torch.channels_last_3d)
     weight = torch.randn(32, 32, 3, 3, 3, generator=generator, requires_grad=True)
     gradients = []
-    for enabled in (False, True):
+    for dtype in (torch.float32, torch.bfloat16):
         torch.full((2**20,), torch.nan)  # What the kernel would find in memory that it did not write.
-        with mixed_precision(inputs.device, enabled):
+        with mixed_precision(inputs.device, dtype):
             output = convolve(inputs, weight, padding=1)
         gradients += torch.autograd.grad(output.float().square().sum(), weight)
     assert (gradients[1] - gradients[0]).abs().max() < 0.05 * gradients[0].std()
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border"])
+@pytest.mark.parametrize("seed", range(4))
+def test_warping_equals_monais_affine(seed, padding):
+    rng = np.random.default_rng(seed)
+    image = torch.from_numpy(rng.normal(size=(3, 7, 20, 13)).astype(np.float32))
+    label = torch.from_numpy(rng.integers(-1, 2, (1, 7, 20, 13), dtype=np.int8))
+    shift, angle, scale = (
+        rng.uniform(-2, 2, 3).tolist(),
+        rng.uniform(-1, 1),
+        rng.uniform(0.7, 1.3, 3).tolist(),
+    )
+    affine = Affine([angle, 0, 0], None, shift, scale, padding_mode=padding, image_only=True)
+    for values, mode in ((image, "bilinear"), (label, "nearest")):
+        ours = warped(values, shift, angle, scale, nearest=mode == "nearest", padding=padding)
+        assert ours.dtype == values.dtype
+        np.testing.assert_allclose(ours, affine(values, mode=mode), atol=1e-4)
+
+
+def test_a_label_is_warped_with_its_image():
+    label = torch.zeros(1, 8, 32, 32, dtype=torch.int8)
+    label[0, 3:6, 6:12, 18:26] = 1
+    warp = RandWarpd(1, 0.35, [0.1, 0.2, 0.2], [1, 2, 2]).set_random_state(0)
+    for _ in range(5):
+        item = warp({"image": label.float(), "label": label})
+        assert not torch.equal(item["label"], label)
+        assert item["image"][item["label"] > 0].mean() > 0.7
