@@ -9,27 +9,18 @@ from typing import Any, Self
 import nibabel as nib
 import numpy as np
 import SimpleITK as sitk
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from analysis.masks import Box
 from analysis.nifti import write_image
+from analysis.separable import parallel_axes, sampled
 
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
-_SAME_VOXEL = 1e-4
 _CORNERS = np.array(list(itertools.product((0, 1), repeat=3)))
 
 
 def _mapped(affine: np.ndarray, points: np.ndarray) -> np.ndarray:
     return points @ affine[:3, :3].T + affine[:3, 3]
-
-
-def _window(array: np.ndarray, corner: np.ndarray, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """A box of the array, with 0 where it reaches beyond."""
-    window = np.zeros(shape, dtype=dtype)
-    low, high = np.maximum(corner, 0), np.minimum(corner + shape, array.shape)
-    if (low < high).all():
-        window[tuple(map(slice, low - corner, high - corner))] = array[tuple(map(slice, low, high))]
-    return window
 
 
 @dataclass(frozen=True)
@@ -133,9 +124,9 @@ class Grid:
 
     def take(self, array: np.ndarray, source: "Grid", *, nearest: bool = False) -> np.ndarray:
         """`resample` for an array on the `source` grid, working only where the two grids meet."""
-        if (corner := source._corner_of(self)) is not None:
-            dtype = np.float32 if not nearest else np.uint8 if array.dtype == bool else array.dtype
-            return _window(array, corner, self.shape, dtype)
+        to_source = (source._from_lps @ self._to_lps)[2::-1]
+        if axes := parallel_axes(to_source[:, 2::-1], to_source[:, 3], self.shape):
+            return sampled(array.view(np.uint8) if array.dtype == bool else array, axes, nearest)
         box, source_box = self.box_around(source), source.box_around(self)
         image = source.cropped(source_box).image(array[source_box])
         part = self.cropped(box).resample(image, nearest=nearest)
@@ -144,12 +135,6 @@ class Grid:
         whole = np.zeros(self.shape, dtype=part.dtype)
         whole[box] = part
         return whole
-
-    def _corner_of(self, other: "Grid") -> np.ndarray | None:
-        """The index of the first voxel of `other`, if it is a box of this lattice."""
-        starts = self.to_indices(other.corners_lps()) + 0.5 - _CORNERS * other.shape
-        start = np.rint(starts[0]).astype(int)
-        return start if np.abs(starts - start).max() < _SAME_VOXEL else None
 
     def nifti(self, array: np.ndarray, description: str = "") -> nib.Nifti1Image:
         affine = self.ras_affine

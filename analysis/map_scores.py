@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,7 @@ import numpy as np
 from analysis import picai
 from analysis.files import write_text
 from analysis.masks import bounding_box, mask_dice
+from analysis.parallel import in_order
 from analysis.prepared import PreparedStudy
 from analysis.regions import lesions
 from analysis.run import Run
@@ -66,10 +68,19 @@ class MapScores:
     def measure(cls, run: Run) -> Self:
         """From the maps, which are then no longer needed: the result is kept in the run's folder."""
         scores, sources = cls(), {"key": content_key(run.folder), "checksums": _checksums(run.folder)}
-        for case_id in run.scored.index:
-            scores.add(run, case_id, run.study(case_id))
+        for part in in_order(partial(cls._of_case, run), run.scored.index):
+            for model, cases in part.models.items():
+                scores.models.setdefault(model, {}).update(cases)
+            scores.shares_in_field += part.shares_in_field
+            scores.positive_without_mask += part.positive_without_mask
         mark = {"demo_weights": run.header.demo_weights}
         write_text(run.folder / MAP_SCORES, json.dumps(asdict(scores) | sources | mark))
+        return scores
+
+    @classmethod
+    def _of_case(cls, run: Run, case_id: str) -> Self:
+        scores = cls()
+        scores.add(run, case_id, run.study(case_id))
         return scores
 
     @classmethod

@@ -88,5 +88,5 @@ def _grey_scale(name: str, values: np.ndarray, gland: np.ndarray) -> tuple[float
 
 
 def _jpeg(grey: np.ndarray) -> str:
-    Image.fromarray(grey).save(file := io.BytesIO(), format="jpeg", quality=_QUALITY, optimize=True)
+    Image.fromarray(grey).save(file := io.BytesIO(), format="jpeg", quality=_QUALITY)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()

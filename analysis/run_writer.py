@@ -14,6 +14,7 @@ from analysis.errors import InputError, UndefinedError
 from analysis.files import read_table, write_json, write_table, written_whole
 from analysis.findings_table import write_findings_table
 from analysis.folders import claim, keep_aside, release
+from analysis.parallel import Backlog
 from analysis.prepared import PreparedStudy
 from analysis.psa import psa_fields
 from analysis.run import Run
@@ -67,13 +68,28 @@ class RunWriter:
             prepared_dir=Path(os.path.relpath(prepared_dir.resolve(), folder.resolve())).as_posix(),
             bare_threshold=header.decision("bare").threshold,
         )
-        self.rows: list[dict[str, Any]] = []
-        self.failures: dict[str, str] = {}
+        self._rows: dict[str, dict[str, Any]] = {}
+        self._backlog = Backlog[None]()
         self._described: dict[str, dict[str, Any]] = {}
         _refuse_foreign_files(folder)
         self._lock = claim(folder)
         _make_room(folder)
         self.header.write(folder)
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """Those of `cases.csv`, once the cases in the background are done."""
+        self._backlog.rest()
+        return list(filter(None, self._rows.values()))
+
+    @property
+    def failures(self) -> dict[str, str]:
+        return {row["case_id"]: row["reason"] for row in self.rows if row["status"] == "failed"}
+
+    def in_background(self, case_id: str, job: Callable[[], None]) -> None:
+        """Start a `job` that adds this case. Its row keeps its place, and a later call raises its error."""
+        self._rows[case_id] = {}
+        self._backlog.add(job)
 
     def add(
         self,
@@ -104,7 +120,6 @@ class RunWriter:
             study.save(prepared)
 
     def add_failure(self, case: CaseInfo, reason: str) -> None:
-        self.failures[case.case_id] = reason
         self._add_row(
             case, status="failed", reason=reason, missing_sequences=" ".join(case.unnamed_sequences)
         )
@@ -188,7 +203,7 @@ class RunWriter:
     def _add_row(self, case: CaseInfo, **outcome: Any) -> None:
         row = {"case_id": case.case_id, "patient_id": case.patient_id, "label": case.label, "seen": case.seen}
         strata = {stratum_column(name): value for name, value in case.strata.items()}
-        self.rows.append(row | outcome | {"demo_weights": int(self.header.demo_weights)} | strata)
+        self._rows[case.case_id] = row | outcome | {"demo_weights": int(self.header.demo_weights)} | strata
 
 
 def _refuse_foreign_files(folder: Path) -> None:

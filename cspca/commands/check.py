@@ -1,22 +1,24 @@
 """`cspca check`: prepare every study, and report every problem at once."""
 
 import argparse
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
+from PIL import Image
 
 from analysis.errors import InputError
 from analysis.files import read_table, write_table
-from cspca.data.cohort import PreparedCase, prepare_cohort, repeated_scans
+from analysis.prepared import PreparedStudy
+from cspca.data.cohort import PreparedCase, Preparer, repeated_scans
 from cspca.data.dataset import read_dataset
 from cspca.data.dicom.series import recent_series
 from cspca.data.gaps import Gaps
+from cspca.data.manifest import Case
 from cspca.data.preparation import Preparation
 from cspca.data.repeats import choose_repeats
-from cspca.data.thumbnails import STUDIES_PER_SHEET, draw_repeats, draw_sheet
+from cspca.data.thumbnails import Sheets, draw_repeats, thumbnail
 from cspca.glands.shipped import ShippedFinder
 from cspca.runner.bundles import find_bundle
 
@@ -39,23 +41,12 @@ def run(arguments: argparse.Namespace) -> int:
     if table.exists() and list(read_table(table)) != list(_table([], [])):
         raise InputError(f"{table} would be overwritten; choose another --out")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    # Beside the output, because a cohort may not fit in the system's temporary folder.
-    with tempfile.TemporaryDirectory(prefix=".cache-", dir=arguments.out) as scratch:
-        results = prepare_cohort(
-            cases,
-            preparation,
-            arguments.cache_dir or scratch,
-            gaps=gaps,
-            log_warnings=False,
-            pictures=arguments.out,
-        )
-        _draw_sheets(arguments.out, results)
+    results = _prepare_and_draw(
+        cases, Preparer(preparation, gaps, arguments.cache_dir, arguments.out), arguments.out
+    )
     catalogue = recent_series()
     repeats = [
-        repeat
-        for result in results
-        if not result.path
-        for repeat in choose_repeats(result.case, catalogue)[1]
+        repeat for result in results if result.reason for repeat in choose_repeats(result.case, catalogue)[1]
     ]
     draw_repeats(arguments.out, repeats)
     found = list(_study_problems(results))
@@ -65,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     for problem in problems:
         print(problem)
-    labels = Counter(result.label for result in results if result.path)
+    labels = Counter(result.label for result in results if not result.reason)
     counts = ", ".join(f"{labels[label]} {name}" for label, name in _LABEL_NAMES.items())
     print(f"Prepared {labels.total()} of {len(results)} studies ({counts}). Problems: {len(problems)}.")
     print(f"Notes and thumbnails are in {arguments.out}")
@@ -84,7 +75,7 @@ def _needs(bundle: Path | None) -> tuple[Preparation, Gaps]:
 def _study_problems(results: list[PreparedCase]) -> Iterator[list[str]]:
     originals = {repeat.case.case_id: first for first, repeat in repeated_scans(results)}
     for result in results:
-        if not result.path:
+        if result.reason:
             yield [result.reason]
             continue
         problems = result.warnings
@@ -99,7 +90,7 @@ def _table(results: list[PreparedCase], problems: list[list[str]]) -> pd.DataFra
     return pd.DataFrame(
         {
             "case_id": [result.case.case_id for result in results],
-            "status": ["ok" if result.path else "failed" for result in results],
+            "status": ["failed" if result.reason else "ok" for result in results],
             "label": pd.array([result.label for result in results], dtype="Int64"),
             "problems": ["; ".join(texts) for texts in problems],
             "notes": ["; ".join(result.notes) for result in results],
@@ -107,16 +98,18 @@ def _table(results: list[PreparedCase], problems: list[list[str]]) -> pd.DataFra
     )
 
 
-def _draw_sheets(folder: Path, results: list[PreparedCase]) -> None:
+def _prepare_and_draw(cases: list[Case], preparer: Preparer, folder: Path) -> list[PreparedCase]:
     for stale in folder.glob("thumbnails-[0-9][0-9][0-9].png"):
         stale.unlink()
-    studies = [
-        (
-            f"{result.case.case_id}: {_LABEL_NAMES[result.label]}" + ", see problems" * bool(result.warnings),
-            result.path,
-        )
-        for result in results
-        if result.path
-    ]
-    for sheet, start in enumerate(range(0, len(studies), STUDIES_PER_SHEET), start=1):
-        draw_sheet(folder / f"thumbnails-{sheet:03}.png", studies[start : start + STUDIES_PER_SHEET])
+    results, sheets = [], Sheets(folder)
+    for result, picture in preparer.each(cases, _thumbnail):
+        results.append(result)
+        if picture:
+            sheets.add(picture)
+    sheets.flush()
+    return results
+
+
+def _thumbnail(result: PreparedCase, study: PreparedStudy) -> Image.Image:
+    title = f"{result.case.case_id}: {_LABEL_NAMES[result.label]}" + ", see problems" * bool(result.warnings)
+    return thumbnail(title, study)

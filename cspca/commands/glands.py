@@ -1,12 +1,12 @@
 """`cspca glands`: each study's gland and zones, from its T2W alone."""
 
 from argparse import ArgumentParser, Namespace
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tqdm import tqdm
 
 from analysis.errors import InputError
+from analysis.parallel import in_order
 from cspca.data.dataset import load_dataset
 from cspca.data.dicom.series import Catalogue, recent_series
 from cspca.data.images import read_volume
@@ -32,14 +32,13 @@ def run(arguments: Namespace) -> int:
         raise InputError(f"{taken[0]} exists, and may have been corrected by hand; choose another --out")
     catalogue = recent_series()
     failed = 0
-    with ThreadPoolExecutor(_WORKERS) as pool:
-        reasons = pool.map(_write_zones, cases, paths, [catalogue] * len(cases))
-        for case, reason in zip(
-            cases, tqdm(reasons, "Finding glands", len(cases), unit="study"), strict=True
-        ):
-            if reason:
-                failed += 1
-                tqdm.write(f"{case.case_id} failed: {reason}")
+    reasons = in_order(
+        lambda number: _write_zones(cases[number], paths[number], catalogue), range(len(cases)), _WORKERS
+    )
+    for case, reason in zip(cases, tqdm(reasons, "Finding glands", len(cases), unit="study"), strict=True):
+        if reason:
+            failed += 1
+            tqdm.write(f"{case.case_id} failed: {reason}")
     print(f"Wrote the glands of {len(cases) - failed} of {len(cases)} studies to {out}")
     return 1 if failed else 0
 

@@ -1,8 +1,6 @@
 """`cspca stack`: a folder of studies that MONAI Label can serve."""
 
-import os
 from argparse import ArgumentParser, Namespace
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,6 +10,7 @@ from tqdm import tqdm
 
 from analysis.errors import InputError
 from analysis.files import write_table
+from analysis.parallel import in_order
 from cspca.data import masks
 from cspca.data.dataset import load_dataset
 from cspca.data.dicom.series import list_series
@@ -35,14 +34,17 @@ def run(arguments: Namespace) -> int:
     cases, out = load_dataset(arguments.dataset), arguments.out
     if out.exists() and any(out.iterdir()):
         raise InputError(f"{out}: is not empty, and may hold labels drawn by hand; choose another --out")
-    stacked = []
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_WORKERS)) as pool:
-        jobs = [pool.submit(_stack, case, out) for case in cases]
-        for case, job in zip(cases, tqdm(jobs, desc="Stacking", unit="study"), strict=True):
-            try:
-                stacked.append(job.result())
-            except InputError as error:
-                tqdm.write(f"{case.case_id} failed: {error}")
+
+    def attempt(case: Case) -> Case | None:
+        try:
+            return _stack(case, out)
+        except InputError as error:
+            tqdm.write(f"{case.case_id} failed: {error}")
+            return None
+
+    stacked = list(
+        filter(None, tqdm(in_order(attempt, cases, _MAX_WORKERS), "Stacking", len(cases), unit="study"))
+    )
     if stacked:
         write_table(out / "manifest.csv", manifest_table(stacked, out))
     print(f"Wrote {len(stacked)} of {len(cases)} studies to {out}")

@@ -20,7 +20,7 @@ _VOXEL_MM = 2.0
 _MINOR_SHARE = 0.4
 _SEARCHED_VOXELS = np.array([5, 8, 8])
 _RIVAL_BEYOND_MM = 6.0
-# In seven real studies the ADC's likeness to the T2W peaks at 0.41 to 0.66, which is 1.9 to 4.1 times its
+# In six real studies the ADC's likeness to the T2W peaks at 0.39 to 0.66, which is 1.8 to 5.4 times its
 # best rival's. With another man's ADC it peaks at 0.08 to 0.30, and at 1.7 times the rival's at most.
 _NO_LIKENESS = 0.1
 _SOME_LIKENESS = 0.25

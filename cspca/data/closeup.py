@@ -15,6 +15,8 @@ _VOXEL_MM = (3.0, 2.0, 2.0)
 _NEIGHBOURHOOD = (1, 7, 7)
 _FAINTEST_DETAIL = 0.01
 """As a share of the local signal. Anything fainter is rounding, and is not amplified."""
+_SPILL = 1e-3
+"""Of the mean signal. A header's rounding lets this much be interpolated into a blank voxel."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def detail(view: np.ndarray) -> np.ndarray:
 
     Zero is no signal: scanners blank the background, and its edge would outweigh the anatomy.
     """
-    has_signal = (view > 0).astype(np.float32)
+    has_signal = (view > _SPILL * view.mean()).astype(np.float32)
     weight = ndimage.uniform_filter(has_signal, _NEIGHBOURHOOD) + np.float32(1e-4)
     level = ndimage.uniform_filter(view * has_signal, _NEIGHBOURHOOD) / weight
     difference = (view - level) * has_signal

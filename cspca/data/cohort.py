@@ -2,18 +2,17 @@
 
 import json
 import logging
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from analysis.errors import InputError
+from analysis.parallel import in_order
 from analysis.prepared import PreparedStudy
 from cspca.data.dicom.series import list_series
 from cspca.data.digests import content_digest, readers_digest, scan_digest, text_digest
@@ -26,7 +25,7 @@ from cspca.data.refused_gland import ImplausibleGlandError
 
 logger = logging.getLogger(__name__)
 
-_MAX_DEFAULT_WORKERS = 8
+Look = TypeVar("Look")
 _MEMO_NAME = "files_read.json"
 
 
@@ -36,7 +35,7 @@ class PreparedCase:
 
     case: Case
     path: Path | None
-    """The prepared study, or `None` if it failed."""
+    """The prepared study, or `None` if it failed or no cache was given."""
     reason: str = ""
     """Why it failed: the file and the cause."""
     label: int | None = None
@@ -67,12 +66,8 @@ def prepare_cohort(
 
     A refused gland is drawn in `pictures`, or else in the cache.
     """
-    memo = FileMemo(Path(cache_dir) / _MEMO_NAME)
-    store = _Cache(Path(cache_dir) / "prepared", preparation, gaps, memo, pictures or Path(cache_dir))
-    with ThreadPoolExecutor(workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)) as pool:
-        results = pool.map(store.prepare, cases)
-        prepared = list(tqdm(results, total=len(cases), desc="Preparing", unit="study"))
-    memo.save()
+    preparer = Preparer(preparation, gaps, Path(cache_dir), pictures or Path(cache_dir))
+    prepared = [result for result, _ in preparer.each(cases, workers=workers)]
     for result in prepared if log_warnings else ():
         for warning in result.warnings:
             logger.warning("%s: %s", result.case.case_id, warning)
@@ -87,47 +82,78 @@ def repeated_scans(studies: Iterable[PreparedCase]) -> Iterator[tuple[PreparedCa
             yield first, study
 
 
+class Preparer:
+    """Prepares studies in parallel. Without a `cache_dir` it keeps none, which is all that a check needs."""
+
+    def __init__(self, preparation: Preparation, gaps: Gaps, cache_dir: Path | None, pictures: Path) -> None:
+        self._pictures = pictures
+        self._preparation = preparation
+        self._gaps = gaps
+        self._cache = cache_dir and _Cache(cache_dir, preparation, gaps)
+        self._catalogue = lru_cache(maxsize=64)(list_series)  # Many studies may share one archive or folder.
+
+    def each(
+        self,
+        cases: Sequence[Case],
+        look: Callable[[PreparedCase, PreparedStudy], Look] | None = None,
+        workers: int | None = None,
+    ) -> Iterator[tuple[PreparedCase, Look | None]]:
+        """In order, each case's result, and what `look` makes of its study unless it failed."""
+
+        def work(case: Case) -> tuple[PreparedCase, Look | None]:
+            if self._cache and (stored := self._cache.find(case)):
+                assert stored.path is not None
+                return stored, look(stored, PreparedStudy.load(stored.path)) if look else None
+            result, study = self._afresh(case)
+            return result, look(result, study) if look and study else None
+
+        yield from tqdm(in_order(work, cases, workers), total=len(cases), desc="Preparing", unit="study")
+        if self._cache:
+            self._cache.memo.save()
+
+    def _afresh(self, case: Case) -> tuple[PreparedCase, PreparedStudy | None]:
+        try:
+            images = read_study(case, self._catalogue, self._gaps)
+            study = prepare_images(images, self._preparation, pictures=bool(self._cache))
+            digest = scan_digest(images.scans["t2w"])
+            path = self._cache.place_for(case, digest) if self._cache else None
+        except ImplausibleGlandError as error:
+            reason = error.with_picture(self._pictures, case.case_id)
+        except (InputError, OSError) as error:
+            reason = str(error)
+        except Exception as error:  # Whatever a strange file does to a library, the batch goes on.
+            reason = f"{case.t2w}: cannot prepare this study ({type(error).__name__}: {error})"
+        else:
+            if path:
+                _save(study, path)
+            return _result(case, path, digest, **_facts(study)), study
+        return PreparedCase(case, None, reason, case.label), None
+
+
 class _Cache:
     """Each entry is one file, `<key>-<scan digest>.npz`, so it is there whole or not at all.
 
     One that expires is no longer found by its key, but stays for the runs that point at it.
     """
 
-    def __init__(
-        self, folder: Path, preparation: Preparation, gaps: Gaps, memo: FileMemo, pictures: Path
-    ) -> None:
-        self._pictures = pictures
-        self._folder = folder
+    def __init__(self, cache_dir: Path, preparation: Preparation, gaps: Gaps) -> None:
+        self.memo = FileMemo(cache_dir / _MEMO_NAME)
+        self._folder = cache_dir / "prepared"
         self._preparation = preparation
         self._gaps = gaps
-        self._memo = memo
-        self._entries = {path.name.partition("-")[0]: path for path in folder.glob("*-*.npz")}
-        # Many studies may share one archive or folder, which is then gone through once.
-        self._digest = cache(partial(memo.of, read=content_digest))
-        self._catalogue = lru_cache(maxsize=64)(list_series)
+        self._entries = {path.name.partition("-")[0]: path for path in self._folder.glob("*-*.npz")}
+        self._digest = cache(partial(self.memo.of, read=content_digest))
 
-    def prepare(self, case: Case) -> PreparedCase:
+    def find(self, case: Case) -> PreparedCase | None:
         with suppress(Exception):  # Reading the study afresh mends the entry or names the fault.
             if path := self._entries.get(self._key(case)):
-                facts = dict(self._memo.of(path, _stored_facts))
+                facts = dict(self.memo.of(path, _stored_facts))
                 if not self._gaps.faults(case.having(facts.pop("sequences"))):
-                    return _result(case, path, **facts)
-        try:
-            images = read_study(case, self._catalogue, self._gaps)
-            study = prepare_images(images, self._preparation)
-            path = self._folder / f"{self._key(case)}-{scan_digest(images.scans['t2w'])}.npz"
-        except ImplausibleGlandError as error:
-            return PreparedCase(case, None, error.with_picture(self._pictures, case.case_id), case.label)
-        except (InputError, OSError) as error:
-            return PreparedCase(case, None, str(error), case.label)
-        except Exception as error:  # Whatever a strange file does to a library, the batch goes on.
-            reason = f"{case.t2w}: cannot prepare this study ({type(error).__name__}: {error})"
-            return PreparedCase(case, None, reason, case.label)
-        try:
-            study.save(path)
-        except OSError as error:
-            raise InputError(f"{self._folder}: cannot write the cache ({error.strerror or error})") from error
-        return _result(case, path, **_facts(study))
+                    return _result(case, path, path.stem.partition("-")[2], **facts)
+        return None
+
+    def place_for(self, case: Case, digest: str) -> Path:
+        return self._folder / f"{self._key(case)}-{digest}.npz"
 
     def _key(self, case: Case) -> str:
         content = {
@@ -137,6 +163,13 @@ class _Cache:
             content["gland"] = [self._gaps.gland_finder.digest]
         inputs = (readers_digest(), asdict(self._preparation), content)
         return text_digest(json.dumps(inputs))[:32]
+
+
+def _save(study: PreparedStudy, path: Path) -> None:
+    try:
+        study.save(path)
+    except OSError as error:
+        raise InputError(f"{path.parent}: cannot write the cache ({error.strerror or error})") from error
 
 
 def _stored_facts(path: Path) -> dict[str, Any]:
@@ -152,7 +185,7 @@ def _facts(study: PreparedStudy) -> dict[str, Any]:
 
 
 def _result(
-    case: Case, path: Path, has_lesion: bool | None, phantom: bool, notes: Sequence[str]
+    case: Case, path: Path | None, digest: str, has_lesion: bool | None, phantom: bool, notes: Sequence[str]
 ) -> PreparedCase:
     return PreparedCase(
         case=case,
@@ -160,6 +193,6 @@ def _result(
         label=case.label if has_lesion is None else checked_label(case, has_lesion),
         has_lesion_mask=has_lesion is not None,
         phantom=phantom,
-        scan_digest=path.stem.partition("-")[2],
+        scan_digest=digest,
         notes=tuple(notes),
     )

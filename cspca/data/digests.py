@@ -1,19 +1,20 @@
 """Hashes of content, which do not change when files are moved, renamed or touched."""
 
 import hashlib
+from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
-from analysis import grid, masks, nifti, pictures, prepared
+from analysis import grid, masks, nifti, pictures, prepared, separable
 from cspca.data.geometry import upright
 from cspca.data.sources import files_below
 from cspca.data.volume import Volume
 
 _SAMPLES_PER_ROW = 128
-_ANALYSIS_MODULES = (grid, masks, nifti, pictures, prepared)
+_ANALYSIS_MODULES = (grid, masks, nifti, pictures, prepared, separable)
 _LIBRARIES = ("nibabel", "pydicom", "SimpleITK")
 
 
@@ -35,8 +36,20 @@ def readers_digest() -> str:
         *Path(__file__).parent.rglob("*.py"),
         *(Path(str(module.__file__)) for module in _ANALYSIS_MODULES),
     ]
-    digests = sorted(text_digest(file.read_text(encoding="utf-8")) for file in own)
-    return text_digest("".join([*digests, *map(version, _LIBRARIES)]))
+    return _sources_digest(own, *map(version, _LIBRARIES))
+
+
+@cache
+def code_digest() -> str:
+    """The hash of all the code that can bear on a result. That of the reports is left out."""
+    analysis = Path(str(grid.__file__)).parent
+    files = {*Path(__file__).parents[1].rglob("*.py"), *analysis.glob("*.py")}
+    return _sources_digest(files)[:12]
+
+
+def _sources_digest(files: Iterable[Path], *versions: str) -> str:
+    digests = sorted(text_digest(file.read_text(encoding="utf-8")) for file in files)
+    return text_digest("".join([*digests, *versions]))
 
 
 def text_digest(text: str) -> str:

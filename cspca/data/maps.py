@@ -65,15 +65,19 @@ def read_map(stem: Path, paths: list[Path], t2w: Volume, gland: Volume) -> Map:
         raise InputError(f"{' and '.join(map(str, images))}: more than one map for this case; keep one")
     volume = read_volume(Source(images[0])) if images else None
     notes: tuple[str, ...] = ()
-    if volume is None or (softmax and not (volume.array % 1).any()):
+    if volume is None or (softmax and _is_whole(volume.array)):
         volume = _read_softmax(softmax[0], volume, t2w)
         notes = ("map: read from the .npz",)
-    elif volume.array.any() and not (volume.array % 1).any():
+    elif volume.array.any() and _is_whole(volume.array):
         notes = (f"{WARNING}the map is a hard mask, which ranks no case; save the detector's probabilities",)
     _check_values(volume)
     volume = replace(volume, array=np.clip(volume.array, 0, 1).astype(np.float32, copy=False))
     probability, placing = _on_t2w(volume, t2w, gland)
     return Map(probability, notes + placing)
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" or all(np.array_equal(plane, np.rint(plane)) for plane in values)
 
 
 def _is_softmax(path: Path) -> bool:

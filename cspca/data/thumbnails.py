@@ -1,5 +1,6 @@
 """Pictures for checking at a glance: prepared studies with their masks, and series to choose between."""
 
+import itertools
 import math
 import re
 import textwrap
@@ -7,9 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from PIL import Image, ImageDraw, ImageFont
+from scipy import ndimage
 
 from analysis.errors import InputError
 from analysis.files import written_whole
@@ -19,32 +21,77 @@ from cspca.data.geometry import upright
 from cspca.data.repeats import Repeat
 from cspca.data.sources import SERIES_MARK
 
-STUDIES_PER_SHEET = 48
-_STUDIES_PER_ROW = 4
-_PANEL_INCHES, _TITLE_INCHES, _HEADING_INCHES = 1.3, 0.25, 0.35
+_STUDIES_PER_SHEET, _STUDIES_PER_ROW = 48, 4
+_PANEL, _TITLE, _GAP = 144, 26, 12
+"""In pixels."""
+_CELL = 3 * _PANEL + _GAP, _PANEL + _TITLE
 _REPEAT_INCHES = 4
 _GLAND_COLOUR, _LESION_COLOUR = "#00d0ff", "#ff9500"
 _ADC_WINDOW = (0, 3000)
+_FONT = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
 
 
-def draw_sheet(path: Path, studies: Sequence[tuple[str, Path]]) -> None:
-    """Draw one slice of each prepared study under its title: through the lesion, or else mid-gland."""
-    columns = min(len(studies), _STUDIES_PER_ROW)
-    rows = math.ceil(len(studies) / columns)
-    cell_width, cell_height = 3.1 * _PANEL_INCHES, _PANEL_INCHES + _TITLE_INCHES
-    width, height = columns * cell_width, rows * cell_height + _HEADING_INCHES
-    figure = Figure(figsize=(width, height), dpi=110, facecolor="black")
-    heading = "T2W | HBV | ADC.  Blue: gland.  Orange: lesion."
-    figure.text(0.05 / width, 1 - 0.1 / height, heading, color="white", size=9, va="top")
-    for place, (title, file) in enumerate(studies):
-        row, column = divmod(place, columns)
-        left, bottom = column * cell_width + 0.05, (rows - 1 - row) * cell_height
-        axes = figure.add_axes(
-            (left / width, bottom / height, 3 * _PANEL_INCHES / width, _PANEL_INCHES / height)
+def thumbnail(title: str, study: PreparedStudy) -> Image.Image:
+    """One slice of each sequence: through the lesion, or else mid-gland."""
+    lesion = np.zeros_like(study.gland) if study.lesion is None else study.lesion > 0
+    shown = np.count_nonzero(lesion if lesion.any() else study.gland, axis=(1, 2)).argmax()
+    extent = np.multiply(study.grid.size, study.grid.spacing)[:2]
+    width, height = np.ceil(extent * _PANEL / extent.max()).astype(int).clip(max=_PANEL).tolist()
+
+    def fitted(plane: np.ndarray) -> Image.Image:
+        return Image.fromarray((plane * 255).astype(np.uint8)).resize((width, height))
+
+    masks = {_GLAND_COLOUR: study.gland[shown], _LESION_COLOUR: lesion[shown]}
+    outlines = {colour: _edge(np.asarray(fitted(mask)) > 100) for colour, mask in masks.items()}
+    cell = Image.new("RGB", _CELL)
+    for place, name in enumerate(SEQUENCES):
+        corner = (_GAP // 2 + place * width, _TITLE)
+        if (values := study.signal.get(name)) is not None:
+            sample = values[study.inside][:: 1 + values.size // 2**15]
+            window = _ADC_WINDOW if name == "adc" else np.percentile(sample, (0.5, 99.8))
+            cell.paste(fitted(np.interp(values[shown], window, (0, 1))), corner)
+        for colour, outline in outlines.items():
+            cell.paste(colour, corner, outline)
+    _write(cell, title + " (phantom)" * study.phantom)
+    return cell
+
+
+def _edge(mask: np.ndarray) -> Image.Image:
+    """The pixels just outside, so that none of a small lesion is hidden."""
+    return Image.fromarray(ndimage.binary_dilation(mask) & ~mask)
+
+
+def _write(image: Image.Image, text: str) -> None:
+    font = ImageFont.truetype(_FONT, 12, layout_engine=ImageFont.Layout.BASIC)
+    ImageDraw.Draw(image).text((_GAP // 2, _TITLE - 17), text, "white", font)
+
+
+class Sheets:
+    """Thumbnails in numbered files, each written once it is full."""
+
+    def __init__(self, folder: Path) -> None:
+        self._paths = (folder / f"thumbnails-{number:03}.png" for number in itertools.count(1))
+        self._cells: list[Image.Image] = []
+
+    def add(self, cell: Image.Image) -> None:
+        self._cells.append(cell)
+        if len(self._cells) == _STUDIES_PER_SHEET:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._cells:
+            return
+        columns, (width, height) = min(len(self._cells), _STUDIES_PER_ROW), _CELL
+        sheet = Image.new(
+            "RGB", (columns * width, math.ceil(len(self._cells) / columns) * height + _TITLE + _GAP)
         )
-        _draw_study(axes, title, PreparedStudy.load(file))
-    with written_whole(path) as scratch:
-        figure.savefig(scratch)
+        _write(sheet, "T2W | HBV | ADC.  Blue: gland.  Orange: lesion.")
+        for place, cell in enumerate(self._cells):
+            row, column = divmod(place, columns)
+            sheet.paste(cell, (column * width, _TITLE + row * height))
+        with written_whole(next(self._paths)) as scratch:
+            sheet.save(scratch, compress_level=1)
+        self._cells.clear()
 
 
 def draw_repeats(folder: Path, repeats: Sequence[Repeat]) -> None:
@@ -52,6 +99,8 @@ def draw_repeats(folder: Path, repeats: Sequence[Repeat]) -> None:
     for stale in folder.glob("choose-*.png"):
         stale.unlink()
     for repeat in repeats:
+        from matplotlib.figure import Figure  # Slow to import, and seldom needed.
+
         figure = Figure(
             figsize=(_REPEAT_INCHES * len(repeat.series), _REPEAT_INCHES + 0.6), facecolor="black"
         )
@@ -69,21 +118,3 @@ def draw_repeats(folder: Path, repeats: Sequence[Repeat]) -> None:
         figure.subplots_adjust(0.01, 0.01, 0.99, 0.87, wspace=0.02)
         with written_whole(folder / f"choose-{safe_id}-{repeat.sequence}.png") as scratch:
             figure.savefig(scratch)
-
-
-def _draw_study(axes: Axes, title: str, study: PreparedStudy) -> None:
-    lesion = np.zeros_like(study.gland) if study.lesion is None else study.lesion > 0
-    shown = (lesion if lesion.any() else study.gland).sum(axis=(1, 2)).argmax()
-    panels = []
-    for name in SEQUENCES:
-        values = study.signal.get(name, np.zeros(study.grid.shape))
-        window = _ADC_WINDOW if name == "adc" else np.percentile(values[study.inside], (0.5, 99.8))
-        panels.append(np.interp(values[shown], window, (0, 1)))
-    _, row_mm, column_mm = study.grid.voxel_mm
-    axes.imshow(np.hstack(panels), cmap="gray", vmin=0, vmax=1, aspect=row_mm / column_mm)
-    for mask, colour in ((study.gland[shown], _GLAND_COLOUR), (lesion[shown], _LESION_COLOUR)):
-        if mask.any():
-            axes.contour(np.tile(mask, len(panels)), levels=[0.5], colors=colour, linewidths=0.6)
-    title += " (phantom)" if study.phantom else ""
-    axes.set_title(title, color="white", size=8, loc="left", pad=2, parse_math=False)
-    axes.set_axis_off()

@@ -1,5 +1,6 @@
 """Adding evidence to a run folder, and to MONAI Label's reply."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,10 @@ from analysis.prepared import PreparedStudy
 from analysis.region_table import case_seed, lesion_voxels, named_regions
 from analysis.run_header import EVALUATION
 from analysis.verdict import Explain, Verdict
+from cspca.data.cohort import PreparedCase
 from cspca.data.manifest import Case
 from cspca.evidence.findings import explain_findings, predict
-from cspca.evidence.pooling import KeepFeatures
+from cspca.evidence.pooling import FeatureMaps, KeepFeatures
 from cspca.evidence.regions import measure, scanned, true_class
 from cspca.networks.evidence import EvidenceNetwork
 from cspca.weights import Weights
@@ -38,28 +40,35 @@ class EvidenceRunFolder(RunFolder):
         self.head = network.head
         self.variant = network.head.variant
         self.inferer = inferer
-        self.regions: list[dict[str, Any]] = []
+        self.regions: dict[str, list[dict[str, Any]]] = {}
 
-    def add(self, engine: Any, explain: Explain | None = None) -> Verdict | None:
-        prepared, study = engine.state.batch["prepared"], engine.state.batch["study"]
-        verdict = super().add(engine, partial(explain_findings, self.head, study, self.inferer.features))
-        if verdict and self.kind == EVALUATION and (study.lesion is not None or prepared.label == 0):
-            self.regions += self._rows(prepared.case, study, verdict.log_odds)
-        return verdict
+    def _recorder(
+        self, prepared: PreparedCase, study: PreparedStudy, log_odds: np.ndarray
+    ) -> Callable[[], Any]:
+        features = self.inferer.features
+
+        def record() -> None:
+            verdict = self._record(
+                prepared, study, log_odds, partial(explain_findings, self.head, study, features)
+            )
+            if verdict and self.kind == EVALUATION and (study.lesion is not None or prepared.label == 0):
+                self.regions[prepared.case.case_id] = self._rows(prepared.case, verdict, features)
+
+        return record
 
     def finish(self) -> None:
         if self.kind == EVALUATION:
-            table = pd.DataFrame(self.regions, columns=[*TEXT_COLUMNS, *NUMBER_COLUMNS])
+            rows = [region for case in self.writer.rows for region in self.regions.get(case["case_id"], ())]
+            table = pd.DataFrame(rows, columns=[*TEXT_COLUMNS, *NUMBER_COLUMNS])
             write_table(self.output_dir / "evidence.csv", table)
         super().finish()
 
-    def _rows(self, case: Case, study: PreparedStudy, logits: np.ndarray) -> list[dict[str, Any]]:
+    def _rows(self, case: Case, verdict: Verdict, features: FeatureMaps) -> list[dict[str, Any]]:
         """The regions are those of `regions.csv`, under the same numbers."""
+        study, logits = verdict.study, verdict.log_odds
         outline = {"model": min(OUTLINE_THRESHOLD, self.decision.threshold)}, self.decision.min_volume_mm3
         named = scanned(named_regions(study, {"model": logits}, *outline, case_seed(case.case_id)), study)
-        measured = measure(
-            [candidate.region for candidate in named], study, self.inferer.features, lesion_voxels(study)
-        )
+        measured = measure([candidate.region for candidate in named], study, features, lesion_voxels(study))
         return [
             {
                 "case_id": case.case_id,

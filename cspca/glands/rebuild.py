@@ -74,7 +74,7 @@ def main() -> None:
     arguments = parser.parse_args()
     reuse_freed_memory()
     torch.manual_seed(0)
-    rng, network = np.random.default_rng(0), ZoneNetwork()
+    rng, network = np.random.default_rng(0), ZoneNetwork().initialised()
     fit(
         network,
         _batches(rng),

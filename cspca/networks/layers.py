@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from analysis.prepared import SEQUENCES
 from cspca.networks.winograd import convolve_in_tiles, repays_tiling
 
+_ONES = (1, 1, 1)
 _NUMBERS_IN_A_SLAB = 2**20
 
 
@@ -30,17 +31,17 @@ def channels_last(tensor: Tensor) -> Tensor:
     return tensor if is_exporting() else tensor.to(memory_format=torch.channels_last_3d)
 
 
-def convolve(inputs: Tensor, weight: Tensor) -> Tensor:
-    """A bias-free 3x3x3 convolution that keeps the size."""
+def convolve(inputs: Tensor, weight: Tensor, stride: tuple[int, ...] = _ONES) -> Tensor:
+    """A bias-free 3x3x3 convolution, padded by one voxel."""
     if is_exporting():
         # Given no bias, the ONNX exporter makes one of a shape that ONNX Runtime rejects.
-        return F.conv3d(inputs, weight, weight.new_zeros(len(weight)), padding=1)
+        return F.conv3d(inputs, weight, weight.new_zeros(len(weight)), stride, padding=1)
     if not uses_one_dnn(inputs):
-        return F.conv3d(inputs, channels_last(weight), padding=1)
-    if repays_tiling(inputs):
+        return F.conv3d(inputs, channels_last(weight), None, stride, padding=1)
+    if stride == _ONES and repays_tiling(inputs):
         return convolve_in_tiles(inputs, weight)
     # For one float32 sample with few channels or slices, F.conv3d picks a kernel 2 to 4 times slower.
-    return torch.mkldnn_convolution(inputs, channels_last(weight), None, (1, 1, 1), (1, 1, 1), (1, 1, 1), 1)
+    return torch.mkldnn_convolution(inputs, channels_last(weight), None, _ONES, stride, _ONES, 1)
 
 
 def uses_one_dnn(inputs: Tensor) -> bool:
@@ -95,7 +96,7 @@ def pointwise(inputs: Tensor, convolution: nn.Conv3d) -> Tensor:
     """Apply a 1x1x1 convolution as the one matrix product that it is in channels-last memory."""
     if uses_one_dnn(inputs) and not is_exporting():  # On AMD's processors, twice as fast as MKL's product.
         weight, bias = convolution.weight, convolution.bias
-        return torch.mkldnn_convolution(inputs, weight, bias, (0, 0, 0), (1, 1, 1), (1, 1, 1), 1)
+        return torch.mkldnn_convolution(inputs, weight, bias, (0, 0, 0), _ONES, _ONES, 1)
     return F.linear(inputs.movedim(1, -1), convolution.weight.flatten(1), convolution.bias).movedim(-1, 1)
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from cspca.networks.base import Backbone, Features, OnFrozenBackbone
 from cspca.networks.enlarged import convolve_enlarged
-from cspca.networks.layers import Float32Conv, convolve, instance_norm, pointwise
+from cspca.networks.layers import Float32Conv, convolve, instance_norm, pointwise, voxelwise
 
 
 class RefinementHead(nn.Module):
@@ -29,13 +29,17 @@ class RefinementHead(nn.Module):
         projected = (pointwise(dec2, self.project_dec2), pointwise(dec3, self.project_dec3))
         # The same as convolving the concatenation, without the copy or a gradient for the frozen dec1.
         weights = self.fuse.weight.split([stream.shape[1] for stream in (dec1, *projected)], dim=1)
-        hidden = convolve(dec1, weights[0]).float()  # The residual can be large, so round it no further.
-        for stream, weight in zip(projected, weights[1:], strict=True):
-            hidden = hidden + convolve_enlarged(stream, weight, dec1.shape[2:])
+        coarse = zip(projected, weights[1:], strict=True)
+        parts = convolve(dec1, weights[0]), *(convolve_enlarged(*pair, dec1.shape[2:]) for pair in coarse)
+        hidden = voxelwise(_sum_in_float32, *parts)  # The residual can be large, so round it no further.
         residual = self.output(instance_norm(hidden, self.norm.weight, self.norm.bias).relu_())
         if residual.shape != logits.shape:
             residual = F.interpolate(residual, logits.shape[2:], mode="trilinear")
         return residual
+
+
+def _sum_in_float32(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
+    return first.float() + second.float() + third.float()
 
 
 class RefinedNetwork(OnFrozenBackbone):

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from cspca.data.dataset import load_dataset
 from cspca.data.dicom.series import recent_series
 from cspca.data.gaps import Gaps
 from cspca.data.geometry import upright
+from cspca.data.manifest import Case
 from cspca.data.maps import find_maps, read_map
 from cspca.data.masks import voxels_on_scan, warnings_in
 from cspca.data.preparation import Preparation, StudyImages, prepare_images, read_study
@@ -43,7 +45,8 @@ def import_maps(
     header = RunHeader(kind=IMPORTED, model=model, threshold=threshold, lowest_threshold=lowest)
     writer = RunWriter(out, out, header, viewer)
     catalogue = recent_series()
-    for case in tqdm(cases, desc="Importing", unit="study", disable=None):
+
+    def add(case: Case) -> None:
         try:
             images = read_study(case, catalogue, Gaps(gland_finder=ShippedFinder()))
             found = read_map(maps / case.case_id, paths[case.case_id], images.scans["t2w"], images.gland)
@@ -57,6 +60,9 @@ def import_maps(
                 logger.warning("%s: %s", case.case_id, warning)
             label = int(images.lesion is not None) if images.has_lesion_mask else case.label
             writer.add_imported(case_info(case, label), study, found.probability, with_zones(study))
+
+    for case in tqdm(cases, desc="Importing", unit="study", disable=None):
+        writer.in_background(case.case_id, partial(add, case))
     writer.finish()
     for case_id, reason in writer.failures.items():
         logger.error("%s failed: %s", case_id, reason)

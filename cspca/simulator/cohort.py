@@ -1,7 +1,5 @@
 """Writing a cohort of phantoms to disk."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +8,7 @@ from tqdm import tqdm
 
 from analysis.errors import InputError
 from analysis.files import write_table
+from analysis.parallel import in_order
 from analysis.prepared import PHANTOM_MARK, SEQUENCES
 from cspca.data import masks
 from cspca.data.preparation import Preparation, StudyImages, prepare_images
@@ -34,9 +33,8 @@ def write_phantoms(folder: Path, n: int, seed: int = 0, site: str = "a") -> Path
         raise InputError(f"{manifest} exists already; choose another folder")
     if not 1 <= n <= MAX_STUDIES or seed < 0:
         raise InputError(f"n must be from 1 to {MAX_STUDIES} and seed at least 0, not {n} and {seed}")
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        studies = pool.map(lambda index: _write_study(folder, seed, site, index), range(n))
-        rows = list(tqdm(studies, total=n, desc="Drawing phantoms", unit="study"))
+    studies = in_order(lambda index: _write_study(folder, seed, site, index), range(n))
+    rows = list(tqdm(studies, total=n, desc="Drawing phantoms", unit="study"))
     write_table(manifest, pd.DataFrame(rows))
     return manifest
 

@@ -1,12 +1,12 @@
 """An experiment's cohorts, and the hashes by which a change in them is noticed."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Self
 
+from analysis.parallel import in_order
 from cspca.data.dataset import load_dataset
 from cspca.data.digests import content_digest, text_digest
 from cspca.data.manifest import Case
@@ -50,8 +50,7 @@ class Cohort:
             return self
         cases = sorted(load_dataset(self.path), key=lambda case: case.case_id)
         paths = list({file for case in cases for source in case.sources.values() for file in source.files})
-        with ThreadPoolExecutor() as pool:
-            contents = dict(zip(paths, pool.map(partial(_content, memo), paths), strict=True))
+        contents = dict(zip(paths, in_order(partial(_content, memo), paths), strict=True))
         training = text_digest(json.dumps([_described(case, contents) for case in cases]))
         digest = text_digest(json.dumps([training, [case.strata for case in cases]], sort_keys=True))
         return replace(self, studies=len(cases), training_digest=training, digest=digest)

@@ -4,7 +4,6 @@ import copy
 import itertools
 import logging
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +12,7 @@ from tqdm import tqdm
 
 from analysis.errors import InputError
 from analysis.masks import mask_dice
+from analysis.parallel import in_order
 from cspca.data import masks
 from cspca.data.cohort import PreparedCase
 from cspca.data.dicom.series import list_series
@@ -54,10 +54,7 @@ def train_gland_finder(
     steps = min(max_steps, epochs * len(train) // BATCH)
     if not steps or len(tune) < _LEAST_TUNE_MASKS:
         return shipped
-    with ThreadPoolExecutor(4) as pool:
-        examples = list(
-            tqdm(pool.map(_example, train), total=len(train), desc="Reading glands", unit="study")
-        )
+    examples = list(tqdm(in_order(_example, train, 4), "Reading glands", len(train), unit="study"))
     rng, network = np.random.default_rng(seed), copy.deepcopy(shipped.network).requires_grad_().to(device)
     assert isinstance(network, ZoneNetwork)
     batches = (

@@ -12,6 +12,7 @@ from monai.inferers import Inferer, sliding_window_inference
 from torch import Tensor
 
 from analysis.errors import InputError
+from analysis.parallel import usable_cores
 from cspca.networks.base import plain
 from cspca.networks.frame import is_framed
 from cspca.networks.precision import fastest_type, mixed_precision
@@ -29,8 +30,11 @@ def best_device() -> torch.device:
 def loader_workers(device: str | torch.device) -> int:
     """A GPU needs feeding; on a CPU, workers would only take cores from the network."""
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return 0 if torch.device(device).type == "cpu" else max(1, min(_MOST_WORKERS, cores // processes - 1))
+    return (
+        0
+        if torch.device(device).type == "cpu"
+        else max(1, min(_MOST_WORKERS, usable_cores() // processes - 1))
+    )
 
 
 def field_slices(shape: Sequence[int], field: Sequence[int]) -> list[tuple[slice, ...]]:

@@ -3,10 +3,13 @@
 import logging
 import os
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from ignite.engine import Engine, Events
 from tqdm import tqdm
@@ -15,6 +18,7 @@ from analysis import shift
 from analysis.errors import InputError
 from analysis.files import write_table
 from analysis.optional import require_extra
+from analysis.prepared import PreparedStudy
 from analysis.run_folder import CALIBRATED, TRAINED, TUNED, case_folder
 from analysis.run_header import EVALUATION, IDEAL, RunHeader, library_versions
 from analysis.run_writer import CaseInfo, RunWriter
@@ -64,7 +68,7 @@ class RunFolder:
             require_extra("dicom", "DICOM output", "highdicom")
         self.variant: str | None = None
         self.without_dicom: list[str] = []
-        self.statistics: list[dict[str, float]] = []
+        self.statistics: dict[str, dict[str, float]] = {}
         self.decision = self.weights.decision(run_threshold(self.weights, self.threshold))
         self.bare_threshold = self.weights.provenance.bare_threshold if self.threshold is None else None
 
@@ -78,22 +82,32 @@ class RunFolder:
                 self.writer.add_failure(self._case_info(study), study.reason)
         self.bar = tqdm(total=len(self.cohort.items()), desc="Detecting", unit="study")
 
-    def add(self, engine: Any, explain: Explain | None = None) -> Verdict | None:
-        """Record the study that the evaluator has just seen. `None` if it fails."""
+    def add(self, engine: Any) -> None:
+        """Record the study that the evaluator has just seen, while it goes on to the next."""
         prepared, study = engine.state.batch["prepared"], engine.state.batch["study"]
-        log_odds = lesion_maps(engine.state.output["pred"])
-        verdict = self.writer.add(
-            self._case_info(prepared),
-            study,
-            prepared.path.name,
-            *log_odds,
-            explain=with_zones(study, explain),
-        )
-        if verdict is not None:
-            self.statistics.append(shift.study_statistics(study))
+        record = self._recorder(prepared, study, lesion_maps(engine.state.output["pred"]))
+        self.writer.in_background(prepared.case.case_id, record)
+        self.bar.update()
+
+    def _recorder(
+        self, prepared: PreparedCase, study: PreparedStudy, log_odds: np.ndarray
+    ) -> Callable[[], Any]:
+        """The job for another thread. It must hold whatever the next study will replace."""
+        return partial(self._record, prepared, study, log_odds)
+
+    def _record(
+        self,
+        prepared: PreparedCase,
+        study: PreparedStudy,
+        log_odds: np.ndarray,
+        explain: Explain | None = None,
+    ) -> Verdict | None:
+        assert prepared.path is not None
+        case, explain = self._case_info(prepared), with_zones(study, explain)
+        if verdict := self.writer.add(case, study, prepared.path.name, *log_odds, explain=explain):
+            self.statistics[case.case_id] = shift.study_statistics(study)
             if self.dicom_output:
                 self._write_dicom(prepared.case, verdict)
-        self.bar.update()
         return verdict
 
     def finish(self) -> None:
@@ -105,7 +119,7 @@ class RunFolder:
         logger.info("%s Wrote %s.", self._tally(), self.output_dir)
         raise_if_failed(len(self.writer.failures), self.output_dir / "cases.csv")
         if self.without_dicom:
-            raise InputError("no DICOM could be written for:\n  " + "\n  ".join(self.without_dicom))
+            raise InputError("no DICOM could be written for:\n  " + "\n  ".join(sorted(self.without_dicom)))
 
     def _header(self) -> RunHeader:
         provenance, device = self.weights.provenance, self.settings.get("device")
@@ -171,8 +185,9 @@ class RunFolder:
     def _shift_check(self) -> dict[str, Any] | None:
         if not (references := self.weights.shift_references):
             return None
-        scores = [row["score"] for row in self.writer.rows if row["status"] == "ok"]
-        results = (shift.compare(reference, self.statistics, scores) for reference in references)
+        scores = {row["case_id"]: row["score"] for row in self.writer.rows if row["status"] == "ok"}
+        statistics = [self.statistics[case_id] for case_id in scores]
+        results = (shift.compare(reference, statistics, list(scores.values())) for reference in references)
         result = max(results, key=lambda comparison: (len(comparison["moved"]), len(comparison["signal"])))
         logger.log(logging.WARNING if result["moved"] else logging.INFO, "%s", result["summary"])
         return result

@@ -149,7 +149,7 @@ def test_the_sheet_shows_the_lesion_at_the_patients_back_right(tmp_path):
     )
     assert main(["check", ".", "--out", "out"]) == 0
     assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["studies.csv", "thumbnails-001.png"]
-    red, _, blue, _ = np.moveaxis(imread(tmp_path / "out/thumbnails-001.png"), -1, 0)
+    red, _, blue = np.moveaxis(imread(tmp_path / "out/thumbnails-001.png"), -1, 0)
     lesion, gland = np.argwhere(red - blue > 0.3).mean(axis=0), np.argwhere(blue - red > 0.3).mean(axis=0)
     assert lesion[0] > gland[0] + 5  # Lower on the page.
     assert lesion[1] < gland[1] - 5  # On the viewer's left.

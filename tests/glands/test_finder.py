@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import SimpleITK as sitk
 import torch
+from monai.networks.nets import DynUNet
 from scipy import ndimage
 
 from benchmarks.glands import measured, real_scans
@@ -126,3 +127,15 @@ def test_a_coarse_finder_that_weights_carry_is_used_as_it_is(phantoms):
     with pytest.raises(ImplausibleGlandError, match="nothing looks like a prostate"):
         GlandFinder(state)(read_volume(Source(phantoms / "phantom-a21-0000/t2w.nii.gz")))
     assert torch.equal(before, torch.get_rng_state())
+
+
+def test_the_zone_network_is_monais_dynunet():
+    sizes = {"kernel_size": [3] * 4, "strides": [(1, 2, 2), 2, 2, 2], "upsample_kernel_size": [2] * 3}
+    monais = DynUNet(3, 1, 8, **sizes, filters=(16, 32, 64, 96), norm_name="batch", act_name="relu")
+    unet, ours = (
+        torch.nn.Sequential(monais.skip_layers, monais.output_block).eval(),
+        shipped_finder().network.unet,
+    )
+    unet.load_state_dict(ours.state_dict())
+    view = torch.randn(1, 1, 16, 64, 80, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(ours(view), unet(view), atol=1e-3, rtol=1e-3)
