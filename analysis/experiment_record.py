@@ -37,6 +37,8 @@ class JobRecord:
     finished: str = ""
     failed_studies: Sequence[str] = ()
     """Each as "case id: reason"."""
+    code: str = ""
+    """Identifies the code that did the job."""
 
     @classmethod
     def of(cls, facts: dict[str, Any]) -> Self:

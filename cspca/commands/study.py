@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from analysis.errors import InputError
 from analysis.optional import require_extra
+from cspca.data.digests import code_digest
 from cspca.data.memo import FileMemo
 from cspca.runner.bundles import BUNDLES
 from cspca.study.cohorts import Cohort
@@ -63,10 +64,14 @@ def run(arguments: Namespace) -> int:
         raise InputError(f"{store.root}: another `cspca study` is at work here; wait for it") from error
     with lock:
         memo.save()
+        outcomes = store.finished_jobs(jobs)
         try:
-            outcomes = _complete(jobs, store, arguments)
+            _complete(jobs, outcomes, store, arguments)
         except KeyboardInterrupt:
-            print("Stopped. Finished jobs are kept, and the same command goes on from here.")
+            print("Stopped. Finished jobs are kept, and the same command goes on from here.", flush=True)
+            stopped = {job.name: Outcome("stopped", "the command was stopped") for job in jobs}
+            write_summary(store.root, plan, jobs, stopped | outcomes)
+            print(f"The report on what is done is {update_report(store.root)}")
             return 130
         write_summary(store.root, plan, jobs, outcomes)
         _print_faults(outcomes, store)
@@ -110,14 +115,17 @@ def _cohort(path: str) -> Cohort:
     return Cohort(Path(path).expanduser().absolute())
 
 
-def _complete(jobs: list[Job], store: Store, arguments: Namespace) -> dict[str, Outcome]:
-    outcomes = store.finished_jobs(jobs)
+def _complete(jobs: list[Job], outcomes: dict[str, Outcome], store: Store, arguments: Namespace) -> None:
+    """Do the jobs that have no outcome, and add theirs as they end."""
     store.unlink_weights()
     for job in jobs:
         store.link_weights(job, outcomes.get(job.name))
     print(f"{len(outcomes)} of {len(jobs)} jobs are already done.", flush=True)
+    trained = (outcomes[job.name] for job in jobs if job.kind == "train" and job.name in outcomes)
+    if older := sum(outcome.code != code_digest() for outcome in trained):
+        print(f"Trainings kept from another version of cspca: {older}. To redo them, use another --out.")
     if len(outcomes) == len(jobs):
-        return outcomes
+        return
     needed = disk_needed(jobs, outcomes, arguments.feature_cache_gb)
     free = shutil.disk_usage(store.root).free
     print(f"{disk_line(needed)}; {free / 1e9:,.1f} GB is free.", flush=True)
@@ -131,7 +139,6 @@ def _complete(jobs: list[Job], store: Store, arguments: Namespace) -> dict[str, 
             outcomes[job.name] = outcome
             store.link_weights(job, outcome)
             print(progress_line(job, jobs, outcomes, workers), flush=True)
-    return outcomes
 
 
 def _print_faults(outcomes: dict[str, Outcome], store: Store) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis.errors import InputError
-from cspca.data.digests import content_digest, text_digest
+from cspca.data.digests import code_digest, content_digest, text_digest
 from cspca.data.sources import files_below
 from cspca.study.cohorts import Cohort
 from cspca.study.fields import Field, suggestion
@@ -51,6 +51,8 @@ class Job:
     """The hash of the file that an own network starts from."""
     shares_features: bool = False
     analyses: list[str] = field(default_factory=list)
+    code: str = field(default_factory=code_digest)
+    """That of the command, so that every worker gives the job the same key."""
 
     @property
     def needs(self) -> list[str]:
@@ -61,13 +63,17 @@ class Job:
         return json.loads(self.files[self.config])
 
     def key(self, weights_digest: str) -> str:
-        """The same for the same config, settings, data and weights, wherever those are kept."""
+        """The same for the same config, settings, data and weights, wherever those are kept.
+
+        Other code gives a new key too, except to a training: an upgrade must not cost weeks of it.
+        """
         data = self.data.digest if self.kind == "evaluate" else self.data.training_digest
         # A viewer changes no result, and can be added to a run later.
         config, settings = (
             {k: v for k, v in part.items() if k != "viewer"} for part in (self.stored_config, self.settings)
         )
         described = [config, settings, data, weights_digest, self.initial_weights]
+        described += [] if self.kind == "train" else [self.code]
         return text_digest(json.dumps(described, sort_keys=True))[:16]
 
 

@@ -24,7 +24,7 @@ class Outcome:
     """How a job ended."""
 
     status: str
-    """"done", "failed" or "blocked"."""
+    """"done", "failed", "blocked" or "stopped"."""
     reason: str = ""
     folder: str | None = None
     """Relative to the experiment's folder."""
@@ -33,6 +33,8 @@ class Outcome:
     failed_studies: list[str] = field(default_factory=list)
     """Each as "case id: reason"."""
     weights_digest: str = ""
+    code: str = ""
+    """Identifies the code that did the job."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from analysis.errors import InputError, WriteError
+from cspca.data.digests import code_digest
 from cspca.study.errors import JobFailedError, root_cause
 from cspca.study.jobs import Job
 from cspca.study.store import LOG, WEIGHTS, Outcome, Store
@@ -70,7 +71,9 @@ def _attempt(job: Job, call: Call, folder: Path, weights: Outcome | None) -> str
         result = steps.run(job, folder, call.store.cache, weights_file, call.feature_cache_gb)
         seconds = round(time.monotonic() - start, 1)
         print(f"== finished in {seconds} s, with {time.process_time() - cpu_start:.1f} s of CPU")
-        outcome = Outcome("done", seconds=seconds, finished=_now(), failed_studies=result.failed_studies)
+        outcome = Outcome(
+            "done", seconds=seconds, finished=_now(), failed_studies=result.failed_studies, code=code_digest()
+        )
         call.store.record(folder, outcome, result.outputs)
     except Exception as error:  # Whatever one job does, the others go on.
         traceback.print_exc()

@@ -113,11 +113,20 @@ def test_runs_give_the_same_metrics_and_a_report(old, tmp_path):
 
 
 @pytest.mark.parametrize("old", RELEASES[1:], indirect=True)
-def test_a_study_folder_is_finished_and_gives_the_same_tables(old, tmp_path, capsys):
+def test_a_study_folder_gives_the_same_tables_and_keeps_its_trainings(old, tmp_path, capsys):
     study, bundles = old.folder / "study", old.folder / "bundles"
-    assert cspca(["study", str(old.folder / "plan.json"), f"--out={study}", f"--bundles={bundles}"]) == 0
-    assert "4 of 4 jobs are already done" in capsys.readouterr().out
     assert analysis(["report", str(study), "--out", str(tmp_path)]) == 0
     for then in (study / "report/tables").glob("*.csv"):
         today, released = pd.read_csv(tmp_path / "tables" / then.name), pd.read_csv(then)
         pd.testing.assert_frame_equal(today[released.columns], released)
+    stored = {
+        path: path.read_bytes()
+        for name in ("model.pt", "cases.csv")
+        for path in study.glob(f"jobs/**/{name}")
+    }
+    assert cspca(["study", str(old.folder / "plan.json"), f"--out={study}", f"--bundles={bundles}"]) == 0
+    assert "Trainings kept from another version of cspca: 2." in capsys.readouterr().out
+    assert all(path.read_bytes() == content for path, content in stored.items())
+    assert set(study.glob("jobs/**/model.pt")) <= stored.keys()
+    assert len(set(study.glob("jobs/**/cases.csv")) - stored.keys()) == 1
+    assert "2 versions of cspca" in (study / "report/index.html").read_text()

@@ -138,6 +138,24 @@ def test_killing_a_worker_loses_no_finished_job(site, tmp_path):
     assert_as_undisturbed(site, tmp_path, finished)
 
 
+def test_ctrl_c_leaves_a_report_of_what_is_done(site, copy):
+    shutil.rmtree(copy / "report")
+    for folder in copy.glob("jobs/*/paper"):
+        shutil.rmtree(folder)
+    # A shell makes its background jobs ignore the signal, and only a handler is undone in a child.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = start(site.plan, copy, "--workers", "1")
+    signal.signal(signal.SIGINT, earlier)
+    wait_for(lambda: list(copy.glob("jobs/*/paper/train/*/log.txt")), process)
+    process.send_signal(signal.SIGINT)
+    status, printed = finish(process)
+    assert status == 130, printed
+    statuses = {name: job["status"] for name, job in jobs_of(copy).items()}
+    assert {status for name, status in statuses.items() if "/paper/" in name} == {"stopped"}
+    assert {status for name, status in statuses.items() if "/backbone/" in name} == {"done"}
+    assert "the command was stopped" in (copy / "report/index.html").read_text()
+
+
 def test_killing_the_command_loses_no_finished_job_and_training_resumes(site, scheduler, tmp_path):
     process = start(site.plan, tmp_path, "--workers", "2")
     (checkpoint, *_) = wait_for(lambda: list(tmp_path.glob("jobs/*/*/train/*/*/checkpoint-*")), process)

@@ -99,6 +99,8 @@ def jobs(experiment: Experiment) -> list[Table]:
         if job.status != "done"
     ]
     failed, blocked = ([row for failed, row in unfinished if failed == which] for which in (True, False))
+    versions = len({job.code for job in experiment.jobs if job.status == "done"})
+    mixed = f" They were done by {versions} versions of cspca, which study.json tells apart." * (versions > 1)
     return [
         Table(
             "failed",
@@ -106,8 +108,10 @@ def jobs(experiment: Experiment) -> list[Table]:
             "study.json names each job's log. Run the study again to retry them.",
             failed,
         ),
-        Table("blocked", "Blocked jobs", "These were not run.", blocked, folded=len(blocked) > 10),
-        Table("counts", "Jobs", "A job that two analyses share is done once.", counts),
+        Table(
+            "blocked", "Blocked jobs", "These were not run to their end.", blocked, folded=len(blocked) > 10
+        ),
+        Table("counts", "Jobs", "A job that two analyses share is done once." + mixed, counts),
     ]
 
 
