@@ -3,17 +3,20 @@ BIN := .venv/bin
 MAMBA ?= micromamba
 LABEL_ENV ?= .venv-label
 NNUNET_ENV ?= .venv-nnunet
+OLDEST_ENV ?= .venv-oldest
 STUDIES ?= studies
+DEVICE ?= cuda
 BUNDLE := $(BIN)/python -m monai.bundle run --config_file bundles
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 QUICK_TESTS := tests/evidence tests/workflows tests/bundles/test_update.py \
 	$(patsubst %,tests/networks/test_%.py,convolutions networks own scan) \
 	$(patsubst %,tests/data/test_%.py,images layouts manifest preparation splits workbooks) \
 	$(patsubst %,tests/analysis/test_%.py,decision paper_records picai regions shift statistics)
+# conda-forge gives a CUDA build where the driver can run one.
 with_torchvision = test -d $(1) || $(MAMBA) create --quiet --yes --prefix $(abspath $(1)) --channel conda-forge \
-	python=3.11 pip 'pytorch=2.13.*=cpu*' 'torchvision=0.28.*=cpu*'
+	python=3.11 pip 'pytorch=2.13.*' 'torchvision=0.28.*'
 
-.PHONY: install configs demo quick test lint lint-pages benchmark label label-env nnunet-env
+.PHONY: install configs demo quick test test-oldest gpu-check lint lint-pages benchmark label label-env nnunet-env
 
 install: .venv/installed
 
@@ -66,8 +69,23 @@ quick: lint
 test: lint
 	$(PYTEST)
 
+# The oldest PyTorch that we support.
+test-oldest:
+	test -d $(OLDEST_ENV) || $(MAMBA) create --quiet --yes --prefix $(abspath $(OLDEST_ENV)) --channel conda-forge \
+		python=3.11 pip 'pytorch=2.8.*=cpu*'
+	$(OLDEST_ENV)/bin/python -m pip install --quiet --editable . hypothesis pytest-timeout pytest-xdist
+	CSPCA_TEST_DEVICE=cpu $(OLDEST_ENV)/bin/pytest tests/bundles/test_second_device.py tests/networks/test_networks.py
+
+gpu-check: install
+	$(BIN)/cspca doctor --device $(DEVICE)
+	CSPCA_TEST_DEVICE=$(DEVICE) $(BIN)/pytest tests/bundles/test_second_device.py
+	$(BIN)/python -m benchmarks.feeding
+	$(BIN)/python -m benchmarks.network_speed --compile
+
+# OpenVINO's own requirements would add its telemetry.
 benchmark: install
 	$(BIN)/python -m pip install --quiet picai_prep
-	set -e; for name in network_speed preparation analysis_speed commands scaling; do \
+	$(BIN)/python -m pip install --quiet --no-deps openvino
+	set -e; for name in network_speed preparation analysis_speed one_study commands scaling; do \
 		$(BIN)/python -m benchmarks.$$name; \
 	done

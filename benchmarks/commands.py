@@ -3,7 +3,7 @@
     python -m benchmarks.commands [--work runs/benchmark] [--only PATTERN] [--studies 300] [--large 5]
 
 The weights have one epoch of the demo recipe, and run on the demo's field unless a row says otherwise.
-The real study is ProstateX-0000 with its gland mask, from the folder that CSPCA_TEST_DATA names.
+The real study is ProstateX-0000, from the folder that CSPCA_TEST_DATA names.
 """
 
 import argparse
@@ -39,6 +39,7 @@ class Commands:
         yield "cspca --help", "", Step(self.scratch, [*CSPCA, "--help"])
         yield "python -m analysis --help", "", Step(self.scratch, [*ANALYSIS, "--help"])
         yield "cspca init", "", steps.init(self.scratch)
+        yield "cspca doctor", "", Step(self.scratch, [*CSPCA, "doctor"])
         yield from self.training()
         yield from self.real_study()
         yield from self.cohort(1, "small")
@@ -86,6 +87,18 @@ class Commands:
         yield "cspca index", on, manifest
         yield "cspca check, the paper's field", on, steps.check(scratch, manifest, count)
         yield "cspca stack", on, Step(scratch, [*CSPCA, "stack", manifest.out, "--out", scratch], [manifest])
+        yield (
+            "cspca glands",
+            on,
+            Step(scratch, [*CSPCA, "glands", manifest.out, "--out", scratch], [manifest]),
+        )
+        if count == 1:
+            given = Step(
+                folder / "input", [*INPUTS, "challenge_layout", manifest.out, folder / "input"], [manifest]
+            )
+            words = [*CSPCA, "challenge", "--bundle", self.bundles[REFINE], "--allow_demo_weights", "true"]
+            words += ["--input", given.out, "--output", scratch]
+            yield "cspca challenge", on, Step(scratch, words, [given, self.trained[REFINE]])
 
         def run_of(name: str, config: str, *needs: Step, **settings: object) -> Step:
             configs = [self.bundles[name] / f"configs/{config}.json"]
@@ -99,6 +112,8 @@ class Commands:
         yield f"{REFINE} evaluate", on, run
         regions = Step(run.out / "regions.csv", [*ANALYSIS, "regions", run.out], [run])
         yield "python -m analysis regions", on, regions
+        page = Step(run.out / "index.html", [*ANALYSIS, "viewer", run.out], [run])
+        yield "python -m analysis viewer", on, page
         yield "python -m analysis report", on, steps.report(scratch, run)
         maps = Step(folder / "maps", [*INPUTS, "maps", run.out, folder / "maps"], [run])
         words = [*CSPCA, "import-maps", manifest.out, maps.out, "--out", scratch]

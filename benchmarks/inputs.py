@@ -1,12 +1,16 @@
 """Inputs for the timed commands that no command makes. Run as `python -m benchmarks.inputs NAME ...`."""
 
+import io
 import shutil
+import subprocess
 import sys
+import tarfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import SimpleITK as sitk
 
 from analysis.files import write_table
 from analysis.prepared import PHANTOM_MARK, SEQUENCES
@@ -67,5 +71,20 @@ def at_papers_field(bundle: str, out: str) -> None:
     Weights(out).save(weights.state, replace(weights.provenance, preparation=asdict(Preparation())), None)
 
 
+def checkout(commit: str, out: str) -> None:
+    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(["git", "archive", commit]))) as archive:
+        archive.extractall(out, filter="data")
+
+
+def challenge_layout(manifest: str, out: str) -> None:
+    """The first study as the PI-CAI challenge hands it over."""
+    case = load_dataset(manifest)[0]
+    for sequence, name in {"t2w": "t2", "hbv": "hbv", "adc": "adc"}.items():
+        folder = Path(out, f"images/transverse-{name}-prostate-mri")
+        folder.mkdir(parents=True)
+        sitk.WriteImage(sitk.ReadImage(case.sources[sequence].path), folder / "scan.mha", useCompression=True)
+
+
 if __name__ == "__main__":
-    {each.__name__: each for each in (picai_layout, maps, at_papers_field)}[sys.argv[1]](*sys.argv[2:])
+    makers = (picai_layout, maps, at_papers_field, checkout, challenge_layout)
+    {each.__name__: each for each in makers}[sys.argv[1]](*sys.argv[2:])

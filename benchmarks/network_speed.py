@@ -1,6 +1,8 @@
-"""Time the default backbone and its head beside the same layers in plain eager float32 PyTorch.
+"""Time the paper's backbone and its head beside the same layers in eager PyTorch and in other runtimes.
 
-Run from the checkout with `python -m benchmarks.network_speed`.
+    python -m benchmarks.network_speed [--precision float32] [--compile]
+
+It uses a GPU if there is one. On a CPU it needs `pip install --no-deps openvino`.
 """
 
 import argparse
@@ -10,92 +12,21 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from scipy.special import softmax
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.harness import Job, compare, print_table
-from cspca.networks import RefinedNetwork, build_backbone
+from benchmarks import network_sides as sides
+from benchmarks.harness import Job, Setup, compare, print_table
+from benchmarks.network_sides import Ours, Plain, backbone_step, inference, refinement_step
 from cspca.networks.allocator import reuse_freed_memory
-from cspca.networks.precision import has_fast_bfloat16
-from cspca.workflows.feature_cache import FeatureCache
-from cspca.workflows.inferer import FieldInferer, best_device
-from cspca.workflows.losses import BackboneLoss, RefinementLoss
+from cspca.networks.precision import fastest_type
+from cspca.workflows.inferer import best_device
 from tests.networks import plain
 
-Predict = Callable[[Tensor], Tensor]
-
-
-class Plain:
-    """The published layers as they are usually written. Every refinement step runs the backbone again."""
-
-    def __init__(self, device: torch.device) -> None:
-        torch.manual_seed(0)
-        self.device = device
-        self.network = RefinedNetwork(build_backbone()).to(device, memory_format=torch.contiguous_format)
-
-    def backbone(self, image: Tensor) -> Tensor:
-        return plain.backbone(self.network.backbone, image)[0]
-
-    def refined(self, image: Tensor) -> Tensor:
-        features = plain.backbone(self.network.backbone, image)
-        return torch.cat([plain.refine(self.network.head, *features), features[0]], dim=1)
-
-
-class Ours:
-    """The networks as the configs run them."""
-
-    def __init__(self, device: torch.device, precision: str, cache_dir: Path) -> None:
-        reuse_freed_memory()
-        torch.manual_seed(0)
-        self.device, self.precision = device, precision
-        self.network = RefinedNetwork(build_backbone()).to(device)
-        self.network.feature_cache = FeatureCache(cache_dir, "benchmark", budget_gb=4)
-
-    def backbone(self, image: Tensor) -> Tensor:
-        return FieldInferer(image.shape[2:], self.precision)(image, self.network.backbone)
-
-    def refined(self, image: Tensor) -> Tensor:
-        return FieldInferer(image.shape[2:], self.precision, with_bare=True)(image, self.network)
-
-
-Side = Plain | Ours
-
-
-def random_image(shape: Sequence[int], device: torch.device) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(device)
-
-
-def inference(side: Side, shape: Sequence[int]) -> Callable[[], Tensor]:
-    return torch.no_grad()(partial(side.backbone, random_image(shape, side.device)))
-
-
-def refinement_step(side: Side, shape: Sequence[int]) -> Callable[[], Tensor]:
-    loss = RefinementLoss(2.0, 0.9, 0.001)
-    return _step(side.refined, side.network.head, loss, random_image(shape, side.device))
-
-
-def backbone_step(side: Side, shape: Sequence[int]) -> Callable[[], Tensor]:
-    trained = side.network.backbone.requires_grad_()
-    return _step(side.backbone, trained, BackboneLoss(2.0, 0.9), random_image(shape, side.device))
-
-
-def _step(predict: Predict, trained: nn.Module, loss: nn.Module, image: Tensor) -> Callable[[], Tensor]:
-    optimizer = torch.optim.AdamW(trained.parameters(), 5e-5, fused=True)
-    label = (image[:, :1] > 2).long()
-
-    def step() -> Tensor:
-        optimizer.zero_grad()
-        logits = predict(image)
-        loss(logits, label).backward()
-        optimizer.step()
-        return logits.detach()
-
-    return step
-
-
-def set_up(job: Callable, make_side: Callable[[], Side], shape: Sequence[int]) -> Job:
-    run = job(make_side(), shape)
-    return lambda: run().softmax(1).cpu().numpy()  # Copying waits for a GPU.
+OURS = "cspca"
+RATE_SHAPE = (1, 128, 8, 64, 64)
+RATE_OPERATIONS = 2 * 27 * 128 * torch.Size(RATE_SHAPE).numel()
 
 
 def operations(job: Callable, shape: Sequence[int]) -> int:
@@ -104,15 +35,10 @@ def operations(job: Callable, shape: Sequence[int]) -> int:
     features = plain.backbone(side.network.backbone, image)
     side.network.backbone.requires_grad_(job is backbone_step)
     with FlopCounterMode(display=False) as counter:
-        refines = job is refinement_step
-        logits = plain.refine(side.network.head, *features) if refines else side.backbone(image)
+        logits = plain.refine(side.network.head, *features) if job is refinement_step else side(image)
         if logits.requires_grad:
             logits.sum().backward()
     return counter.get_total_flops()
-
-
-RATE_SHAPE = (1, 128, 8, 64, 64)
-RATE_OPERATIONS = 2 * 27 * 128 * torch.Size(RATE_SHAPE).numel()
 
 
 def wide_convolution(device: torch.device, dtype: torch.dtype) -> Job:
@@ -120,11 +46,29 @@ def wide_convolution(device: torch.device, dtype: torch.dtype) -> Job:
     reuse_freed_memory()
     fast = {"dtype": dtype, "memory_format": torch.channels_last_3d}
     layer = nn.Conv3d(128, 128, 3, padding=1, bias=False).requires_grad_(False).to(device, **fast)
-    image = random_image(RATE_SHAPE, device).to(**fast)
+    image = sides.random_image(RATE_SHAPE, device).to(**fast)
     return lambda: layer(image)[0, 0, 0, 0, 0].item()
 
 
-def rows(options: argparse.Namespace, ours: Callable[[], Ours], rate: float) -> Iterator[Sequence[str]]:
+def contenders(job: Callable, shape: Sequence[int], options: argparse.Namespace) -> dict[str, Setup]:
+    device, dtype = options.device, options.dtype
+    ours = partial(Ours, device, dtype, options.cache_dir)
+    makers = {OURS: ours}
+    if job is inference and device.type == "cpu":
+        makers[f"{OURS} as a library"] = partial(ours, as_library=True)
+    for each in dict.fromkeys((torch.float32, dtype)):
+        makers[f"Eager, {str(each).removeprefix('torch.')}"] = partial(Plain, device, each)
+    if options.compile and job is not refinement_step:
+        makers["Compiled"] = partial(sides.compiled, partial(Plain, device, dtype))
+        makers[f"{OURS}, compiled"] = partial(sides.compiled, ours)
+    setups = {name: partial(sides.set_up, job, maker, shape) for name, maker in makers.items()}
+    if job is inference and device.type == "cpu":
+        setups["OpenVINO"] = partial(sides.openvino, dtype, shape)
+        setups["ONNX Runtime"] = partial(sides.onnx_runtime, shape)
+    return setups
+
+
+def rows(options: argparse.Namespace, rate: float) -> Iterator[Sequence[str]]:
     jobs = [
         ("Backbone inference", inference, (1, 3, *options.field)),
         ("Refinement step, from the second epoch", refinement_step, (1, 3, *options.field)),
@@ -132,32 +76,37 @@ def rows(options: argparse.Namespace, ours: Callable[[], Ours], rate: float) -> 
         ("Backbone training step, two samples", backbone_step, (2, 3, *options.field)),
     ]
     for name, job, shape in jobs:
-        sides = (partial(set_up, job, side, shape) for side in (partial(Plain, best_device()), ours))
-        slow, fast = compare(*sides, repeats=options.repeats)
-        yield (
-            f"{name}, {' x '.join(map(str, shape[2:]))}",
-            *(f"{each.seconds:.3f} s, {each.peak_mb / 1000:.1f} GB" for each in (slow, fast)),
-            f"{slow.seconds / fast.seconds:.1f}x",
-            f"{operations(job, shape) / fast.seconds / rate:.0%}",
-            f"{abs(slow.result - fast.result).max():.0e}",
-        )
+        setups = contenders(job, shape, options)
+        timings = dict(zip(setups, compare(*setups.values(), repeats=options.repeats), strict=True))
+        exact, work = softmax(timings["Eager, float32"].result, axis=1), operations(job, shape)
+        for side, timing in timings.items():
+            yield (
+                f"{name}, {' x '.join(map(str, shape[2:]))}" if side == OURS else "",
+                side,
+                f"{timing.seconds:.3f} s, {timing.peak_mb / 1000:.1f} GB",
+                f"{timing.seconds / timings[OURS].seconds:.2f}x",
+                f"{work / timing.seconds / rate:.0%}",
+                f"{abs(softmax(timing.result, axis=1) - exact).max():.0e}",
+            )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--field", type=int, nargs=3, default=(32, 128, 128))
     parser.add_argument("--patch", type=int, nargs=3, default=(16, 64, 64))
     parser.add_argument("--precision", choices=("auto", "float32"), default="auto")
+    parser.add_argument("--compile", action="store_true", help="add both sides under torch.compile")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    device = best_device()
-    dtype = torch.bfloat16 if options.precision == "auto" and has_fast_bfloat16(device) else torch.float32
+    options.device = device = best_device()
+    options.dtype = dtype = fastest_type(device) if options.precision == "auto" else torch.float32
     rate = RATE_OPERATIONS / compare(partial(wide_convolution, device, dtype))[0].seconds
     with tempfile.TemporaryDirectory() as cache_dir:
+        options.cache_dir = Path(cache_dir)
         print_table(
             f"Networks on {device} in {dtype}, where a direct convolution reaches {rate / 1e9:.0f} GFLOPS",
-            ("Job", "Plain", "cspca", "Speed-up", "Share of that rate", "Largest change in probability"),
-            rows(options, partial(Ours, device, options.precision, Path(cache_dir)), rate),
+            ("Job", "Side", "Time", "Over ours", "Share of that rate", "Largest change in probability"),
+            rows(options, rate),
         )
 
 

@@ -36,15 +36,22 @@ class Step:
         """There only once the command has succeeded."""
         return self.out.with_name(f"{self.out.name}.log")
 
-    def run(self) -> Timing:
+    def ensure(self, code: Path | None = None) -> None:
+        if not self.log.exists():
+            print(f"Making {self.out}", file=sys.stderr)
+            self.run(code)
+
+    def run(self, code: Path | None = None) -> Timing:
+        """`code` is another checkout, whose packages then take the place of the installed ones."""
         for step in self.needs:
-            if not step.log.exists():
-                print(f"Making {step.out}", file=sys.stderr)
-                step.run()
+            step.ensure(code)
         self.discard()
         self.out.parent.mkdir(parents=True, exist_ok=True)
         words, start = list(map(str, self.words)), time.perf_counter()
-        with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        place = {"cwd": code, "env": os.environ | {"PYTHONPATH": str(code)}} if code else {}
+        with subprocess.Popen(
+            words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **place
+        ) as process:
             output = process.stdout.read()
             _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
