@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from analysis.errors import InputError
+from analysis.errors import InputError, WriteError
 from analysis.parallel import in_order
 from analysis.prepared import PreparedStudy
 from cspca.data.dicom.series import list_series
@@ -119,6 +119,8 @@ class Preparer:
             path = self._cache.place_for(case, digest) if self._cache else None
         except ImplausibleGlandError as error:
             reason = error.with_picture(self._pictures, case.case_id)
+        except WriteError:
+            raise
         except (InputError, OSError) as error:
             reason = str(error)
         except Exception as error:  # Whatever a strange file does to a library, the batch goes on.

@@ -14,7 +14,7 @@ from isal import isal_zlib
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
-from analysis.errors import InputError
+from analysis.errors import InputError, WriteError
 from analysis.nifti import GZIP_ERRORS, read_voxels
 from analysis.prepared import SEQUENCES
 from cspca.data.b_value_files import read_gradients
@@ -107,7 +107,7 @@ def _named_if_damaged(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: no such file or folder")
     try:
         yield
-    except InputError:
+    except (InputError, WriteError):
         raise
     except _READ_ERRORS as error:
         cause = str(error).strip().splitlines()[-1:]

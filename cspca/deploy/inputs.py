@@ -1,16 +1,16 @@
 """Choosing a study's series from an archive's headers, by the rules that hold for files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from analysis.errors import InputError
 from analysis.prepared import SEQUENCES
-from cspca.data.dataset import index_cases
 from cspca.data.dicom.choice import candidates, inventory
 from cspca.data.dicom.kinds import kind_of
 from cspca.data.dicom.series import MR_IMAGES, Series, list_series, series_in
 from cspca.data.digests import text_digest
+from cspca.data.layouts.dicom import find_cases
 from cspca.data.manifest import Case
 from cspca.deploy.archive import Archive, Listed
 
@@ -42,7 +42,7 @@ class Inputs:
 
     def fetch(self, archive: Archive, study: str, folder: Path) -> Case:
         """Raises `InputError` unless the files give exactly one series for each sequence."""
-        folder.mkdir()
+        folder.mkdir(mode=0o700)
         for number, series in enumerate(self.needed):
             archive.fetch(study, series, folder / str(number))
         found = list_series(folder)
@@ -50,7 +50,9 @@ class Inputs:
             raise InputError(f"{'; '.join(faults)}. The study holds {self.inventory}")
         if len({series.identity.patient_id for series in found}) > 1:
             raise InputError("its series have different Patient IDs")
-        return index_cases(folder)[0]
+        cases = find_cases(folder, [])
+        assert cases
+        return replace(cases[0], case_id="study")  # Its own is the patient's, and would get into messages.
 
 
 def _from_headers(archive: Archive, study: str, series: Listed) -> list[Series]:

@@ -27,7 +27,7 @@ class Entry:
     """The digest of its MR series and their sizes."""
     changed_at: float = 0
     inputs: str = ""
-    """The digest of the images on which its last result rests."""
+    """The digest of the images on which its last result rests, unless they are known to have changed."""
     results: int = 0
     """How many it has had, failures included. Reports of setbacks are not."""
     reports: list[list[str]] = field(default_factory=list)
@@ -50,25 +50,33 @@ class Ledger:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         database.execute("CREATE TABLE IF NOT EXISTS studies (uid TEXT PRIMARY KEY, entry TEXT)")
-        database.execute("CREATE TABLE IF NOT EXISTS window (id INTEGER PRIMARY KEY, first_day TEXT)")
+        database.execute("CREATE TABLE IF NOT EXISTS days (name TEXT PRIMARY KEY, day TEXT)")
 
     @property
     def first_day(self) -> date | None:
         """No study before it is waited for. `None` until the first poll."""
-        row = self._database.execute("SELECT first_day FROM window").fetchone()
-        return row and date.fromisoformat(row[0])
+        return self._day("first_day")
+
+    @property
+    def listed_from(self) -> date | None:
+        """The archive has never been asked for studies before it."""
+        return self._day("listed_from")
 
     def get(self, uid: str) -> Entry:
         row = self._database.execute("SELECT entry FROM studies WHERE uid = ?", [uid]).fetchone()
         return Entry(**json.loads(row[0])) if row else Entry()
 
-    def save(self, entries: dict[str, Entry], first_day: date | None = None) -> None:
-        """All or nothing."""
+    def save(self, entries: dict[str, Entry], **days: date) -> None:
+        """All or nothing. `days` are `first_day` and `listed_from`."""
         with self._database:
             rows = [(uid, json.dumps(asdict(entry))) for uid, entry in entries.items()]
             self._database.executemany("REPLACE INTO studies VALUES (?, ?)", rows)
-            if first_day:
-                self._database.execute("REPLACE INTO window VALUES (1, ?)", [first_day.isoformat()])
+            dated = [(name, day.isoformat()) for name, day in days.items()]
+            self._database.executemany("REPLACE INTO days VALUES (?, ?)", dated)
+
+    def _day(self, name: str) -> date | None:
+        row = self._database.execute("SELECT day FROM days WHERE name = ?", [name]).fetchone()
+        return row and date.fromisoformat(row[0])
 
 
 @contextmanager

@@ -75,11 +75,8 @@ class Watcher:
         since, recent = self._rules.since, date.today() - timedelta(self._rules.days)
         first_day = since or min(self._ledger.first_day or recent, recent)
         studies = self._archive.studies(None if since == date.min else first_day)
-        if self._ledger.first_day is None:
-            past = [] if since else studies
-            self._ledger.save({study.uid: Entry(study.images, is_passed_over=True) for study in past}, recent)
-            if not since:
-                logger.info("Starting from now. For the %d studies that are there, use --since.", len(past))
+        if self._ledger.listed_from is None or first_day < self._ledger.listed_from:
+            self._widen([] if since else studies, first_day, recent)
         for study in studies:
             entry = self._ledger.get(study.uid)
             has_changed = entry.objects != study.images
@@ -90,6 +87,15 @@ class Watcher:
             self._reconsider = False
             waiting = [_day(study) for study in studies if self._ledger.get(study.uid).is_unfinished]
             self._ledger.save({}, first_day=min([recent, *filter(None, waiting)]))
+
+    def _widen(self, studies: list[Listed], first_day: date, recent: date) -> None:
+        """Studies of days that are listed for the first time were there before, and are not new."""
+        known_from = self._ledger.listed_from or date.max
+        past = [study for study in studies if (_day(study) or date.min) < known_from]
+        entries = {study.uid: Entry(study.images, is_passed_over=True) for study in past}
+        self._ledger.save(entries, first_day=self._ledger.first_day or recent, listed_from=first_day)
+        if self._rules.since is None:
+            logger.info("Starting from now. For the %d studies that are there, use --since.", len(past))
 
     def _attend(self, study: Listed, entry: Entry) -> None:
         try:
@@ -125,6 +131,7 @@ class Watcher:
     def _process(self, study: Listed, series: list[Listed], entry: Entry) -> None:
         inputs = Inputs.of(self._archive, study.uid, series)
         if inputs.digest != entry.inputs:
+            entry.inputs = ""
             outcome = self._outcome(study, inputs, entry)
             if _digest(self._mr_series(study)) != entry.images:
                 return  # It has grown meanwhile, as the next poll will see.
@@ -144,7 +151,7 @@ class Watcher:
             raise
         except InputError as error:
             folder = re.escape(str(self._fetched))
-            reason = re.sub(rf"{folder}[^,:;\s]*(, )?", "", str(error)).removeprefix(": ")
+            reason = re.sub(r"(^|(?<=; )): ", "", re.sub(rf"{folder}[^,:;\s]*(, )?", "", str(error)))
             edition = self._edition(study, entry, f"failed {inputs.digest}")
             return Outcome.failed(self._archive.any_header(study), reason, edition)
 
@@ -166,7 +173,9 @@ class Watcher:
         if not isinstance(error, ArchiveError):
             logger.warning("%s", "".join(traceback.format_tb(error.__traceback__)))
         if entry.is_open and entry.setbacks >= TRIES:
-            entry.retry_at, entry.inputs = time.time() + RETRY_S, ""
+            entry.retry_at = time.time() + RETRY_S
+            if entry.inputs:
+                return  # Its result stands, since the late images may not be needed.
             edition = self._edition(study, entry, f"set back {entry.images}")
             reason = f"{_cause(error)}; cspca goes on trying"
             try:

@@ -12,6 +12,9 @@ from packaging.version import Version
 
 logger = logging.getLogger(__name__)
 
+_CHOSEN_BY_TORCH = ("cuda-", "nvidia-", "triton")
+"""Each of its builds pins these itself, and the container may get another build than the exporter has."""
+
 
 def requirements(extras: Collection[str]) -> list[Requirement]:
     """cspca's own, with those of these extras."""
@@ -33,6 +36,8 @@ def pins(needed: list[Requirement]) -> list[str]:
     while pending:
         requirement = pending.pop()
         name = canonicalize_name(requirement.name)
+        if name.startswith(_CHOSEN_BY_TORCH):
+            continue
         allowed[name] &= requirement.specifier
         if (key := (name, frozenset(requirement.extras))) not in visited:
             visited.add(key)

@@ -1,50 +1,23 @@
-import ctypes
-import fcntl
 import shutil
 import signal
-import socket
-import struct
-from pathlib import Path
 
 import pytest
 
 from tests.bundles.conftest import cohort, site, trained, unseen  # noqa: F401
-from tests.deploy.orthanc import PASSWORD, PLUGIN, USER, Orthanc, Relay
+from tests.deploy.orthanc import PASSWORD, PLUGIN, USER, Relay, running
 from tests.deploy.watching import Watch
 from tests.needs import require
 
-_CLONE_NEWNET, _SIOCSIFFLAGS, _IFF_UP = 0x40000000, 0x8914, 1
-
 
 @pytest.fixture
-def loopback_only():
-    """Moves this thread, and all that it starts, into a network that has nothing but 127.0.0.1.
-
-    Debian's Orthanc has no setting for the address that it listens on, and takes every one.
-    """
-    home = Path("/proc/thread-self/ns/net")
-    require(home.exists(), "Linux")
-    libc = ctypes.CDLL(None)
-    with home.open() as before:
-        require(libc.unshare(_CLONE_NEWNET) == 0, "a network namespace: run as root, or under `unshare -rn`")
-        try:
-            with socket.socket() as control:
-                fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-            yield
-        finally:
-            assert libc.setns(before.fileno(), _CLONE_NEWNET) == 0
-
-
-@pytest.fixture
-def orthanc(tmp_path, loopback_only, monkeypatch):
+def orthanc(tmp_path, monkeypatch):
     require(shutil.which("Orthanc") and PLUGIN.exists(), "Debian's orthanc and orthanc-dicomweb")
     monkeypatch.setenv("CSPCA_ARCHIVE_USER", USER)
     monkeypatch.setenv("CSPCA_ARCHIVE_PASSWORD", PASSWORD)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    server, on_terminate = Orthanc(tmp_path / "orthanc"), signal.getsignal(signal.SIGTERM)
-    server.start()
-    yield server
-    server.stop()
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    with running(tmp_path / "orthanc") as server:
+        yield server
     signal.signal(signal.SIGTERM, on_terminate)
 
 

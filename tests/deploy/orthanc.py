@@ -1,23 +1,60 @@
 """A real Orthanc, and a relay in front of it that can misbehave as other archives and networks do."""
 
+import ctypes
+import fcntl
 import io
 import json
+import socket
+import struct
 import subprocess
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pydicom
 import requests
 
+from tests.needs import require
+
 PLUGIN = Path("/usr/share/orthanc/plugins/libOrthancDicomWeb.so")
 USER, PASSWORD = "cspca", "s3cret-wörd"
+_CLONE_NEWNET, _SIOCSIFFLAGS, _IFF_UP = 0x40000000, 0x8914, 1
+
+
+@contextmanager
+def running(folder):
+    with _loopback_only():
+        server = Orthanc(folder)
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()
+
+
+@contextmanager
+def _loopback_only():
+    """Moves this thread, and all that it starts, into a network that has nothing but 127.0.0.1.
+
+    Debian's Orthanc has no setting for the address that it listens on, and takes every one.
+    """
+    home = Path("/proc/thread-self/ns/net")
+    require(home.exists(), "Linux")
+    libc = ctypes.CDLL(None)
+    with home.open() as before:
+        require(libc.unshare(_CLONE_NEWNET) == 0, "a network namespace: run as root, or under `unshare -rn`")
+        try:
+            with socket.socket() as control:
+                fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+            yield
+        finally:
+            assert libc.setns(before.fileno(), _CLONE_NEWNET) == 0
 
 
 class Orthanc:
-    """Start it only under the `loopback_only` fixture, where its port is also sure to be free."""
+    """Get one from `running`, where its port is private and sure to be free."""
 
     root = "http://127.0.0.1:8042"
     url = f"{root}/dicom-web"

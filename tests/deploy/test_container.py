@@ -43,7 +43,8 @@ def context(tmp_path_factory, trained):
 
 
 @pytest.fixture
-def container(tmp_path, context, loopback_only):
+def container(tmp_path, context, orthanc):
+    """It runs in Orthanc's network, which reaches nothing else."""
     require(shutil.which("unshare"), "unshare")
     for name in ("out", "tmp"):
         (tmp_path / name).mkdir()
@@ -104,6 +105,11 @@ def test_the_extras_that_a_model_needs_go_with_it():
     files = runtime_files(replace(REAL, extras={"needs": ["onnx"]}))
     assert b"\nonnxruntime>=" in files["requirements.txt"]
     assert b"\nonnxruntime==" in files["constraints.txt"]
+
+
+def test_gpu_libraries_are_left_to_the_build_of_torch(caplog):
+    assert pins([Requirement("cuda-bindings==13.0.3"), Requirement("triton")]) == []
+    assert not caplog.text
 
 
 def test_what_is_absent_or_too_old_here_is_left_unpinned_with_a_warning(caplog):

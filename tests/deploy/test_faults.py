@@ -6,17 +6,20 @@ import signal
 import sqlite3
 import ssl
 import subprocess
+import tempfile
 import time
 from contextlib import closing
 from datetime import date, timedelta
 
 import pytest
+from pydicom.uid import RLELossless, generate_uid
 
 from cspca.api import Model
 from cspca.deploy.ledger import Entry, open_ledger
 from cspca.deploy.watcher import RETRY_S, TRIES
 from cspca.results.dicom.report import FAILURE_MARK
 from tests.bundles.test_dicom_output import comments
+from tests.data.dicom_builders import changed
 from tests.deploy.orthanc import PASSWORD, Relay
 from tests.deploy.studies import as_dicom, whole
 from tests.deploy.test_watch import numbers
@@ -117,7 +120,8 @@ def test_paged_and_empty_replies_after_a_long_outage(orthanc, relay, watch, phan
         return (200, json.dumps(page).encode()) if page else (204, b"")
 
     with open_ledger(watch.out) as ledger:
-        ledger.save({}, first_day=date.today() - timedelta(100))
+        last_poll = date.today() - timedelta(100)
+        ledger.save({}, first_day=last_poll, listed_from=last_poll)
     for _ in range(3):
         study = as_dicom(phantom, day=date.today() - timedelta(90))
         orthanc.send(study["t2w"][:3] + study["adc"][:1])
@@ -156,6 +160,30 @@ def test_broken_replies_are_reported_and_the_study_still_gets_its_result(
     later += RETRY_S + 1
     relay.answer = lambda *_: None
     assert (watch(), numbers(orthanc)) == (0, [9002, 9011, 9012, 9013])
+
+
+def test_a_result_stands_while_a_late_series_cannot_be_read(orthanc, relay, watch, images, monkeypatch):
+    assert watch() == 0
+    other = {"SeriesInstanceUID": generate_uid(), "SOPInstanceUID": generate_uid(), "SeriesDescription": "t1"}
+    orthanc.send(changed(images[:1], **other))
+    relay.answer = lambda _, path: (503, b"") if path.endswith("/metadata") else None
+    assert [watch() for _ in range(TRIES)] == [1] * TRIES
+    relay.answer, later = lambda *_: None, time.time() + RETRY_S + 1
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert (watch(), numbers(orthanc)) == (0, ONE_RESULT)
+
+
+def test_a_temporary_folder_that_fails_loses_no_compressed_study(
+    orthanc, watch, phantom, monkeypatch, capsys
+):
+    images = whole(as_dicom(phantom))
+    images[0].compress(RLELossless, generate_instance_uid=False)
+    orthanc.send(images)
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", str(watch.out / "gone"))
+        assert (watch(), numbers(orthanc)) == (1, [])
+    assert "gone: cannot be written" in capsys.readouterr().err
+    assert (watch(), numbers(orthanc)) == (0, ONE_RESULT)
 
 
 def test_an_unexpected_error_is_reported_without_its_text(orthanc, watch, images, monkeypatch, caplog):

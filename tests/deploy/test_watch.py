@@ -101,10 +101,11 @@ def test_late_images_replace_a_failure_and_an_unused_series_changes_nothing(orth
     assert not any(private.encode() in kept for private in ("Müller", "P-4711", "19500102", str(watch.out)))
 
 
-@pytest.mark.filterwarnings("ignore:Invalid value for VR")
+@pytest.mark.filterwarnings("ignore:Invalid value for VR", "ignore:The value length")
 def test_malformed_patient_details_do_not_cost_a_study_its_result(orthanc, watch, phantom):
     study = as_dicom(phantom)
     changed(whole(study), PatientSex="U", PatientBirthDate="00000000", StudyTime="25:61", PatientName="Cher")
+    changed(whole(study), PatientID="7" * 210, AccessionNumber="12\\34")
     orthanc.send(study["t2w"])
     assert (watch(), numbers(orthanc)) == (1, [9002])
     orthanc.send(study["hbv"] + study["adc"])
@@ -154,6 +155,23 @@ def test_it_starts_from_now_and_takes_only_recent_prostates(tmp_path, orthanc, w
     assert not studies_with_results() & {"Brain", "Prostate CT"}
     watch("--since", "all", "--match", "brain")
     assert "Brain" in studies_with_results()
+
+
+def test_looking_further_back_finds_nothing_new(tmp_path, orthanc, watch, phantom):
+    for days_old in (3, 20):
+        orthanc.send(as_dicom(phantom, day=date.today() - timedelta(days_old))["t2w"][:1])
+    watch.out = tmp_path / "later"
+    assert [watch("--since", date.today()), watch(), watch("--days", 30)] == [0, 0, 0]
+    assert numbers(orthanc) == []
+    assert (watch("--since", "all"), numbers(orthanc)) == (1, [9002, 9002])
+
+
+def test_fetched_images_are_private_in_a_folder_that_is_not(orthanc, relay, watch, phantom):
+    watch.out.chmod(0o755)
+    modes = set()
+    relay.meddle = lambda *_: modes.update(path.stat().st_mode & 0o777 for path in watch.out.glob("fetched"))
+    orthanc.send(whole(as_dicom(phantom)))
+    assert (watch(), modes) == (0, {0o700})
 
 
 def test_a_dry_run_stores_nothing_and_a_lost_folder_repeats_nothing(tmp_path, orthanc, relay, watch, phantom):

@@ -11,7 +11,7 @@ from pydicom import Dataset
 from pydicom.filereader import read_dataset, read_preamble
 from pydicom.uid import DeflatedExplicitVRLittleEndian
 
-from analysis.errors import InputError
+from analysis.errors import InputError, WriteError
 from cspca.data.limits import MAX_ARCHIVE_BYTES, MAX_DICOM_FILE_BYTES, check_bytes
 from cspca.data.sources import files_below
 
@@ -21,6 +21,18 @@ _DEFLATED_CHUNK_BYTES = 2**14  # Inflates to 17 MB at most.
 def is_zip(path: Path) -> bool:
     """Judged by the suffix alone, so a damaged zip counts too."""
     return path.suffix.lower() == ".zip" and path.is_file()
+
+
+@contextmanager
+def named_if_damaged(path: Path) -> Iterator[None]:
+    """Blame the DICOM file for what fails in this block, unless the fault is the machine's."""
+    try:
+        yield
+    except (InputError, MemoryError, WriteError):
+        raise
+    except Exception as error:  # pydicom parses lazily, and each decoder has errors of its own.
+        cause = "".join(str(error).strip().splitlines()[-1:])
+        raise InputError(f"{path}: is truncated or damaged ({cause})") from error
 
 
 def checked_file_meta(stream: IO[bytes], what: Path) -> Dataset:

@@ -1,6 +1,7 @@
 """The stored values of one DICOM file."""
 
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
@@ -10,6 +11,8 @@ import SimpleITK as sitk
 from pydicom import Dataset
 from pydicom.dataset import FileMetaDataset
 from pydicom.uid import ImplicitVRLittleEndian, MultiFrameGrayscaleWordSecondaryCaptureImageStorage
+
+from analysis.files import writing
 
 
 def stored_values(stream: IO[bytes]) -> np.ndarray:
@@ -35,7 +38,8 @@ def _decompressed(dataset: Dataset) -> np.ndarray:
     for keyword in ("Rows", "Columns", "BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation"):
         bare.add(dataset[keyword])
     bare.add(dataset["PixelData"])
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "pixels.dcm")
-        bare.save_as(path)
+    with ExitStack() as stack:
+        with writing(Path(tempfile.tempdir or "the temporary folder")):
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "pixels.dcm")
+            bare.save_as(path)
         return sitk.GetArrayFromImage(sitk.ReadImage(str(path), imageIO="GDCMImageIO"))

@@ -107,7 +107,7 @@ def series_in(path: Path, names: Iterable[str], header_of: Callable[[str], Datas
                 if key not in found:
                     found[key] = _series(path, header)
                 found[key].frames.append(frame)
-        except InputError:
+        except (InputError, MemoryError):
             raise
         except Exception as error:  # pydicom parses lazily, and fails in many ways on damaged bytes.
             damaged.append((uid, name, f"{path / name}: is truncated or damaged ({error})"))

@@ -10,7 +10,7 @@ import numpy as np
 
 from analysis.errors import InputError
 from analysis.grid import Grid
-from cspca.data.dicom.containers import opened
+from cspca.data.dicom.containers import named_if_damaged, opened
 from cspca.data.dicom.frames import Frame
 from cspca.data.dicom.kinds import b_values, kind_of
 from cspca.data.dicom.pixels import stored_values
@@ -147,14 +147,8 @@ def _voxels(series: Series, frames: Sequence[Frame]) -> np.ndarray:
     voxels = np.empty((len(frames), *frames[0].shape), dtype=np.float32)
     with opened(series.container) as container:
         for file, in_file in places.items():
-            try:
-                with container.open(file) as stream:
-                    stored = stored_values(
-                        io.BytesIO(stream.read())
-                    )  # To its end, where a zip tests its CRC.
-            except Exception as error:  # Each decoder has errors of its own.
-                cause = "".join(str(error).strip().splitlines()[-1:])
-                raise InputError(f"{series.container / file}: is truncated or damaged ({cause})") from error
+            with named_if_damaged(series.container / file), container.open(file) as stream:
+                stored = stored_values(io.BytesIO(stream.read()))  # To its end, where a zip tests its CRC.
             for place in in_file:
                 voxels[place] = stored[frames[place].index] * frames[place].slope + frames[place].intercept
     return voxels

@@ -1,8 +1,7 @@
 """The DICOM masks in a file, folder or zip, and the choice among them."""
 
 import io
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 from pydicom import Dataset
 
 from analysis.errors import InputError
-from cspca.data.dicom.containers import is_zip, opened
+from cspca.data.dicom.containers import is_zip, named_if_damaged, opened
 from cspca.data.dicom.pixels import stored_values
 from cspca.data.dicom.series import identity_of, read_header, text_of
 from cspca.data.segments import dicom_seg, rtstruct
@@ -51,7 +50,7 @@ class DicomMask:
         return dicom_seg.referenced_series(self.header) | rtstruct.referenced_series(self.header)
 
     def segments(self, scans: Sequence[Volume] = ()) -> list[Segment]:
-        with _named_if_damaged(self.path):
+        with named_if_damaged(self.path):
             if "StructureSetROISequence" in self.header:
                 return rtstruct.segments_of(self.header, str(self.path), scans)
             return dicom_seg.segments_of(self.header, str(self.path), self._pixels, scans)
@@ -76,7 +75,7 @@ def list_masks(path: Path) -> list[DicomMask]:
     with opened(path) as container:
         for name in container.names():
             try:
-                with _named_if_damaged(path / name):
+                with named_if_damaged(path / name):
                     if (
                         header := read_header(container, name, (_STRUCTURE_SET, *_SEGMENTATIONS))
                     ) is not None:
@@ -123,7 +122,7 @@ def read_dicom_mask(source: Source, role: str, scans: Sequence[Volume], *, holds
     masks = choose_masks(source, role)
     if len({mask.identity.patient_id for mask in masks}) > 1:
         raise InputError(f"{source}: these masks are of different patients")
-    with _named_if_damaged(masks[0].path if len(masks) == 1 else source.path):
+    with named_if_damaged(masks[0].path if len(masks) == 1 else source.path):
         segments = [segment for mask in masks for segment in mask.segments(scans)]
         return replace(chosen_mask(segments, source, role, holds_both=holds_both), identity=masks[0].identity)
 
@@ -134,13 +133,3 @@ def _listed(masks: Sequence[DicomMask], found: Sequence[DicomMask]) -> str:
         f"{SERIES_MARK}{mask_selector(mask, found)} for {names}"
         for mask, names in zip(masks, contents, strict=True)
     )
-
-
-@contextmanager
-def _named_if_damaged(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # pydicom parses lazily, and fails in many ways on damaged bytes.
-        raise InputError(f"{path}: is truncated or damaged ({error})") from error

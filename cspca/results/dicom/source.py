@@ -79,7 +79,8 @@ def completed(header: Dataset) -> Dataset:
     header.decode()
     header.SpecificCharacterSet = "ISO_IR 192"
     for keyword in _MAY_BE_EMPTY:
-        header.setdefault(keyword, "")
+        if (element := header.setdefault(keyword, "")).VM > 1:  # A backslash was typed into it.
+            element.value = element.value[0]
     for keyword, parse in _PARSERS.items():
         try:
             parse(str(header.get(keyword) or ""))
