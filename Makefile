@@ -74,7 +74,8 @@ test-oldest:
 	test -d $(OLDEST_ENV) || $(MAMBA) create --quiet --yes --prefix $(abspath $(OLDEST_ENV)) --channel conda-forge \
 		python=3.11 pip 'pytorch=2.8.*=cpu*'
 	$(OLDEST_ENV)/bin/python -m pip install --quiet --editable . hypothesis pytest-timeout pytest-xdist
-	CSPCA_TEST_DEVICE=cpu $(OLDEST_ENV)/bin/pytest tests/bundles/test_second_device.py tests/networks/test_networks.py
+	CSPCA_TEST_DEVICE=cpu $(OLDEST_ENV)/bin/pytest tests/bundles/test_second_device.py tests/networks/test_networks.py \
+		tests/bundles/test_multi_gpu.py::test_ranks_augment_differently_and_end_with_the_same_weights
 
 gpu-check: install
 	$(BIN)/cspca doctor --device $(DEVICE)

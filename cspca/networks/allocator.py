@@ -6,6 +6,7 @@ glibc maps each block over 32 MB afresh, and paging feature maps in can take as 
 import ctypes
 import platform
 import weakref
+from contextlib import suppress
 
 import numpy as np
 
@@ -37,6 +38,8 @@ def reserve_memory(owner: object, size: int) -> None:
         if owner not in _reserves:
             weakref.finalize(owner, ctypes.CDLL(None).malloc_trim, 0).atexit = False
         np.empty(_BLOCK + 2**20, np.uint8)  # Once such a block is freed, smaller ones come from the heap.
-        taken = [np.empty(_BLOCK, np.uint8) for _ in range(blocks + 1)]
+        taken = [np.empty(0, np.uint8)]
+        with suppress(MemoryError):  # Address space may be limited, and the reserve only saves time.
+            taken = [np.empty(_BLOCK, np.uint8) for _ in range(blocks + 1)]
         # The heap only shrinks from its top, so the highest block holds the gap that the others leave.
         _reserves[owner] = blocks, max(taken, key=lambda block: block.ctypes.data)

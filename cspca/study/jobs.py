@@ -68,13 +68,15 @@ class Job:
         Other code gives a new key too, except to a training: an upgrade must not cost weeks of it.
         """
         data = self.data.digest if self.kind == "evaluate" else self.data.training_digest
-        # A viewer changes no result, and can be added to a run later.
-        config, settings = (
-            {k: v for k, v in part.items() if k != "viewer"} for part in (self.stored_config, self.settings)
-        )
+        config, settings = map(_bearing_on_results, (self.stored_config, self.settings))
         described = [config, settings, data, weights_digest, self.initial_weights]
         described += [] if self.kind == "train" else [self.code]
         return text_digest(json.dumps(described, sort_keys=True))[:16]
+
+
+def _bearing_on_results(part: dict[str, Any]) -> dict[str, Any]:
+    """Without comments, or the viewer, which can be added to a run later."""
+    return {name: value for name, value in part.items() if name != "viewer" and not name.startswith("_desc")}
 
 
 def plan_jobs(plan: Plan, bundles: Path) -> list[Job]:

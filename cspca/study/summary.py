@@ -6,6 +6,7 @@ from pathlib import Path
 from analysis.errors import InputError
 from analysis.experiment_record import FILE_NAME, ExperimentRecord, JobRecord
 from analysis.files import write_text
+from analysis.folders import keep_aside
 from cspca.data.digests import content_digest
 from cspca.study.jobs import Job
 from cspca.study.plan import Plan
@@ -22,8 +23,12 @@ def refuse_foreign_files(out: Path) -> None:
 
 
 def write_summary(out: Path, plan: Plan, jobs: list[Job], outcomes: dict[str, Outcome]) -> None:
-    """Write `study.json`."""
+    """Write `study.json`. One with results that the new one lacks is kept, with its report's page."""
     records = [_record(job, outcomes[job.name]) for job in jobs]
+    if (out / FILE_NAME).exists():
+        earlier = {job.run for job in ExperimentRecord.read(out).jobs if job.run}
+        if not earlier <= {job.run for job in records}:
+            keep_aside(out, filter(Path.exists, (out / FILE_NAME, out / "report/index.html")))
     ExperimentRecord(name=plan.name, plan=plan.source.value, jobs=records).write(out)
 
 

@@ -113,9 +113,12 @@ def _die_if_cuda_is_broken() -> None:
 
 
 def _take_over_process() -> None:
-    from cspca.networks.allocator import reuse_freed_memory  # Loads torch, which a dry run does without.
+    import torch  # A dry run does without it.
+
+    from cspca.networks.allocator import reuse_freed_memory
 
     reuse_freed_memory()
+    torch.backends.cudnn.allow_tf32 = True  # An earlier job in float32 has turned it off.
     # Dask spawns daemons, which may have no children, and would spawn a data loader's anew for each epoch.
     multiprocessing.current_process().daemon = False
     multiprocessing.set_start_method(None, force=True)

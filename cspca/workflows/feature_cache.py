@@ -75,12 +75,12 @@ class FeatureCache:
             used = int(self.tally.read_bytes()) if self.tally.exists() else None
             if used is None or self._left(used) < size:
                 used = self._make_room(size)
-            fits = self._left(used) >= size
-            write_text(self.tally, str(used + size * fits))  # First, so that a kill leaves it too high.
-            if fits:
+            if self._left(used) >= size:
+                write_text(self.tally, str(used + size))  # First, so that a kill leaves it too high.
                 with written_whole(path) as scratch:
                     torch.save(tensors, scratch)
             else:  # Room only comes when another job ends.
+                self.tally.unlink(missing_ok=True)
                 self.next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
 
     def _left(self, used: int) -> float:

@@ -68,6 +68,9 @@ class ClipGradients:
         engine.add_event_handler(IterationEvents.BACKWARD_COMPLETED, self)
 
     def __call__(self, engine: Any) -> None:
+        done = (engine.state.iteration - 1) % engine.state.epoch_length + 1
+        if done % engine.accumulation_steps and done < engine.state.epoch_length:
+            return  # MONAI steps only once it has summed these.
         if engine.scaler is not None:
             engine.scaler.unscale_(engine.optimizer)
         torch.nn.utils.clip_grad_norm_(engine.network.parameters(), self.max_norm, foreach=True)

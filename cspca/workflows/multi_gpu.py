@@ -10,6 +10,7 @@ from contextlib import contextmanager, redirect_stderr
 from itertools import cycle, islice
 from typing import Any
 
+import torch
 from monai.data import DataLoader, Dataset
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -56,11 +57,12 @@ def parallel(network: nn.Module, find_unused_parameters: Any) -> nn.Module:
     # A 1x1x1 kernel's strides differ only along axes of length one, and torch warns of the first alone.
     warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     # Buffers are shared before tuning. At each forward pass, ranks would have to make equally many.
-    wrapper = DistributedDataParallel(
-        network,
-        forward_sync_buffers=False,
-        find_unused_parameters=flag("find_unused_parameters", find_unused_parameters),
-    )
+    syncing = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers"
+    settings = {
+        syncing: False,
+        "find_unused_parameters": flag("find_unused_parameters", find_unused_parameters),
+    }
+    wrapper = DistributedDataParallel(network, **settings)  # type: ignore[arg-type]
     return ranks.until_leaving(wrapper)
 
 

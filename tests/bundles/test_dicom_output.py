@@ -29,6 +29,7 @@ from cspca.glands.zones import with_zones
 from cspca.results.dicom import write_dicom
 from cspca.weights.provenance import Provenance
 from tests.data.test_dicom import changed, item, save
+from tests.deploy.studies import as_dicom, whole
 from tests.needs import require
 
 REAL = Provenance(
@@ -339,3 +340,17 @@ def test_the_inference_config_writes_dicom_on_request(tmp_path, site, case):
     assert nib.load(case_dir / "detection.nii.gz").get_fdata().any()
     assert_matches_nifti(case_dir)
     assert DEMO_MARK in measurements(case_dir)
+
+
+def test_no_patients_name_is_printed_while_threads_write_dicom(tmp_path, site, unseen):
+    for number in range(8):
+        images = changed(
+            whole(as_dicom(unseen / "phantom-a2-0001")), PatientName="Cher", PatientID=f"P{number}"
+        )
+        images[0].PixelData = bytes([number]) + images[0].PixelData[1:]
+        save(tmp_path / "scans" / str(number), images)
+    settings = {"dataset_dir": tmp_path / "scans", "dicom_output": True, "allow_demo_weights": True}
+    done = site.shell("p2a_refine", "inference", **settings)
+    assert done.returncode == 0, done.stderr
+    assert len(list(site.folder.glob("runs/**/report.dcm"))) == 8
+    assert "Cher" not in done.stdout + done.stderr

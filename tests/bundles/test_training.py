@@ -154,7 +154,7 @@ def test_float16_scales_the_loss_and_clips_the_true_gradients(fresh, cohort, mon
     first = {}
     for precision in ("float32", "float16"):
         norms.clear()
-        loss = {"train#trainer#loss_function": tiny}
+        loss = {"train#trainer#loss_function": tiny, "train#trainer#accumulation_steps": 2}
         fresh.run("backbone_a2", "train", dataset_dir=cohort, precision=precision, **QUICK | small | loss)
         first[precision] = norms[0].item()
     assert first["float16"] == pytest.approx(first["float32"], rel=0.05)

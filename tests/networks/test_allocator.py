@@ -46,3 +46,18 @@ def test_a_network_in_another_program_reuses_its_pages_and_gives_them_back():
     )
     assert faults < 5000  # One feature map of 39 MB is 9,600 pages.
     assert returned_mb > 80
+
+
+WITH_LITTLE_ADDRESS_SPACE = """
+import resource, psutil, torch
+from cspca.networks.allocator import reserve_memory
+
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29,) * 2)
+reserve_memory(owner := torch.nn.Identity(), 2**32)
+print(len(bytes(2**28)))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
+def test_a_reserve_that_does_not_fit_is_done_without():
+    assert int(subprocess.check_output([sys.executable, "-c", WITH_LITTLE_ADDRESS_SPACE])) == 2**28

@@ -150,6 +150,7 @@ def test_ctrl_c_leaves_a_report_of_what_is_done(site, copy):
     process.send_signal(signal.SIGINT)
     status, printed = finish(process)
     assert status == 130, printed
+    assert {job["status"] for job in jobs_of(copy / "_earlier/1").values()} == {"done"}
     statuses = {name: job["status"] for name, job in jobs_of(copy).items()}
     assert {status for name, status in statuses.items() if "/paper/" in name} == {"stopped"}
     assert {status for name, status in statuses.items() if "/backbone/" in name} == {"done"}

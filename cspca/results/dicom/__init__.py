@@ -10,7 +10,7 @@ from analysis.files import written_whole
 from analysis.optional import require_extra
 from analysis.verdict import Verdict
 from cspca.data.manifest import Case
-from cspca.results.dicom.edition import Edition, result_mark, without_name_warnings
+from cspca.results.dicom.edition import Edition, result_mark
 from cspca.results.dicom.source import SourceImages
 from cspca.weights.provenance import Provenance
 
@@ -36,13 +36,12 @@ def dicom_objects(
     segments, labels = segments_of(verdict, edition)
     mark = result_mark(edition.provenance, verdict.study)
     try:
-        with without_name_warnings():
-            outlines = segmentation(source.headers, labels[source.slices], segments, edition, mark)
-            objects = {"segmentation.dcm": outlines}
-            if pictured:
-                objects["key_images.dcm"] = capture(source.headers[0], verdict, edition, mark)
-            report = measurement_report(case, verdict, source, outlines, segments, edition, mark)
-            return objects | {"report.dcm": report}
+        outlines = segmentation(source.headers, labels[source.slices], segments, edition, mark)
+        objects = {"segmentation.dcm": outlines}
+        if pictured:
+            objects["key_images.dcm"] = capture(source.headers[0], verdict, edition, mark)
+        report = measurement_report(case, verdict, source, outlines, segments, edition, mark)
+        return objects | {"report.dcm": report}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{case.t2w}: DICOM output cannot refer to {source.series} ({error})") from error
 

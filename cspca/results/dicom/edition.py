@@ -1,8 +1,6 @@
 """What the DICOM objects of one result have in common: their maker, their UIDs and their marks."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
@@ -22,6 +20,10 @@ SEGMENTATION, REPORT, KEY_IMAGES = 9001, 9002, 9003
 """The series numbers of a study's first result."""
 _NUMBERS_AN_EDITION = 10
 _RESEARCH_MARK = "cspca detections: research use, not a medical device"
+
+# highdicom would print the name of each patient who has only one. Threads undo each other's
+# temporary filters, so this one stays.
+warnings.filterwarnings("ignore", ".*intended person name")
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,6 @@ class Edition:
             "manufacturer_model_name": self.provenance.title,
             "software_versions": version("cspca"),
         }
-
-
-@contextmanager
-def without_name_warnings() -> Iterator[None]:
-    """highdicom would print the name of each patient who has only one."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*intended person name")
-        yield
 
 
 def result_mark(provenance: Provenance, study: PreparedStudy) -> str:

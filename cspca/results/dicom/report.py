@@ -11,7 +11,7 @@ from analysis.privacy import without_paths
 from analysis.verdict import Verdict
 from cspca.data.manifest import Case
 from cspca.results.dicom import terms
-from cspca.results.dicom.edition import REPORT, Edition, without_name_warnings
+from cspca.results.dicom.edition import REPORT, Edition
 from cspca.results.dicom.segmentation import Segment
 from cspca.results.dicom.source import SourceImages, completed
 
@@ -59,14 +59,13 @@ def failure_report(header: Dataset, reason: str, edition: Edition) -> Dataset:
         sr.CodeContentItem(codes.DCM.SummaryOfDetections, codes.DCM.Failed, "CONTAINS"),
         *_comments([reason], edition),
     ]
-    with without_name_warnings():
-        return sr.EnhancedSR(
-            evidence=[completed(header)],
-            content=content,
-            is_complete=True,
-            previous_versions=edition.replaces or None,
-            **edition.new_series(REPORT, FAILURE_MARK),
-        )
+    return sr.EnhancedSR(
+        evidence=[completed(header)],
+        content=content,
+        is_complete=True,
+        previous_versions=edition.replaces or None,
+        **edition.new_series(REPORT, FAILURE_MARK),
+    )
 
 
 def _observer(edition: Edition) -> Any:
