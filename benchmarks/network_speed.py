@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("--patch", type=int, nargs=3, default=(16, 64, 64))
     parser.add_argument("--precision", choices=("auto", "float32"), default="auto")
     parser.add_argument("--compile", action="store_true", help="add both sides under torch.compile")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     options.device = device = best_device()
     options.dtype = dtype = fastest_type(device) if options.precision == "auto" else torch.float32

@@ -2,14 +2,14 @@
 
     python -m benchmarks.one_study [--work runs/benchmark]
 
-The studies are those in `prostatex`, in the folder that CSPCA_TEST_DATA names. The weights are the default
+The study is ProstateX-0000, from the folder that CSPCA_TEST_DATA names. The weights are the default
 recipe's at full size, after one epoch on a few phantoms.
 """
 
 import argparse
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -48,22 +48,23 @@ def run_folder(bundle: Path, study: Path, **settings: object) -> Job:
     return run
 
 
-def rows(bundle: Path) -> Iterator[list[str]]:
+def rows(bundle: Path) -> list[list[str]]:
     jobs = {
         "Findings, from `model.predict`": api,
         "Findings, maps and viewer, from `inference.json`": run_folder,
         "The same with DICOM output": partial(run_folder, dicom_output=True),
     }
-    for study in sorted(Path(os.environ["CSPCA_TEST_DATA"], "prostatex").glob("ProstateX-*.zip")):
-        timings = compare(*(partial(job, bundle, study.resolve()) for job in jobs.values()))
-        yield from ([study.stem, name, *figures(timing)] for name, timing in zip(jobs, timings, strict=True))
+    with tempfile.TemporaryDirectory() as alone:  # Its masks lie beside it, and would be found.
+        study = Path(shutil.copy(Path(os.environ["CSPCA_TEST_DATA"], "prostatex/ProstateX-0000.zip"), alone))
+        timings = compare(*(partial(job, bundle, study) for job in jobs.values()))
+    return [[name, *figures(timing)] for name, timing in zip(jobs, timings, strict=True)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark"), help="kept, and used again")
-    timed = list(rows(trained_bundle(parser.parse_args().work.resolve())))
-    print_table("One real study", ["Study", "Job", *FIGURES], timed)
+    timed = rows(trained_bundle(parser.parse_args().work.resolve()))
+    print_table("One real study", ["Job", *FIGURES], timed)
 
 
 if __name__ == "__main__":

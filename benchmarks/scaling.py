@@ -1,6 +1,6 @@
 """Time what each further study costs the commands, beside an earlier commit's code on the same phantoms.
 
-    python -m benchmarks.scaling [--work runs/benchmark] [--studies 30 300] [--against COMMIT]
+    python -m benchmarks.scaling [--work runs/benchmark] [--studies 30 600] [--against COMMIT]
 
 The network is the narrow DynUNet of docs/reference/networks.md, on the demo's field. Each command is run
 once. The time for each further study leaves its start out, and is level if work is linear.
@@ -26,6 +26,7 @@ def pipeline(work: Path, side: str, count: int) -> dict[str, Step]:
     manual = (CHECKOUT / "docs/reference/networks.md").read_text(encoding="utf-8")
     own.write_text(re.findall(r"```json\n(.*?)```", manual, re.DOTALL)[0])
     settings = {"dataset_dir": cohort.out, "recipe": "demo", "epochs": 6, "learning_rate": 0.005}
+    settings["precision"] = "float32"  # In bfloat16, 84dfec1 trains this network to NaN.
     configs = [bundle / "configs/train.json", own]
     trained = steps.bundle_run(site.out / "train", configs, [site, cohort], **settings, **SAME_FIELD)
     folder = work / "scaling" / side / str(count)
@@ -67,14 +68,18 @@ def rows(work: Path, counts: Sequence[int], against: str) -> Iterator[list[objec
                 1000 * (timed[side, more].seconds - timed[side, fewer].seconds) / (more - fewer)
                 for side in sides
             )
-            each = f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}x"
+            each = (
+                f"{ours:.1f}",
+                f"{theirs:.1f}",
+                f"{theirs / ours:.1f}x" if min(ours, theirs) > 0 else "within noise",
+            )
             yield [name, f"{fewer} to {more}", *figures(timed["today", more]), *each]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark"), help="kept, and used again")
-    parser.add_argument("--studies", type=int, nargs="+", default=(30, 300))
+    parser.add_argument("--studies", type=int, nargs="+", default=(30, 600))
     parser.add_argument("--against", default="84dfec1", help="default: the last release")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)

@@ -111,5 +111,7 @@ def voxelwise(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
 
 def channel_means(inputs: Tensor) -> Tensor:
     """Over each sample's voxels, in float32. Long rows of numbers add up three times as fast in 16 bits."""
-    by_column = inputs.movedim(1, -1).flatten(3).flatten(1, 2).mean(1)
-    return by_column.float().reshape(len(inputs), -1, inputs.shape[1]).mean(1)
+    rows = inputs.movedim(1, -1).flatten(3).flatten(1, 2)
+    # On a CPU, `mean` first copies bfloat16 to float32. A sum could overflow float16.
+    by_column = rows.sum(1).float() / rows.shape[1] if rows.dtype == torch.bfloat16 else rows.mean(1).float()
+    return by_column.reshape(len(inputs), -1, inputs.shape[1]).mean(1)
