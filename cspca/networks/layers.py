@@ -45,9 +45,9 @@ def convolve(inputs: Tensor, weight: Tensor, stride: tuple[int, ...] = _ONES) ->
 
 
 def uses_one_dnn(inputs: Tensor) -> bool:
-    """Whether oneDNN's float32 convolution can be called directly."""
+    """Whether oneDNN's float32 convolution can be called directly. The compiler picks its own."""
     is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return is_plain and torch.backends.mkldnn.is_available()
+    return is_plain and not torch.compiler.is_compiling() and torch.backends.mkldnn.is_available()
 
 
 def instance_norm(inputs: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
