@@ -26,6 +26,7 @@ def run(arguments: Namespace) -> int:
     if arguments.update:
         print(f"Updated {target}. No weights were touched.")
     else:
-        print(f"Wrote {target}. To train the demo, run this in {arguments.folder}:")
+        where = "here" if arguments.folder.resolve() == Path.cwd() else f"in {arguments.folder}"
+        print(f"Wrote {target}. To train the demo, run this {where}:")
         print("python -m monai.bundle run --config_file bundles/p2a_refine/configs/train.json")
     return 0
