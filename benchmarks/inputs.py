@@ -1,10 +1,7 @@
 """Inputs for the timed commands that no command makes. Run as `python -m benchmarks.inputs NAME ...`."""
 
-import io
 import shutil
-import subprocess
 import sys
-import tarfile
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -71,11 +68,6 @@ def at_papers_field(bundle: str, out: str) -> None:
     Weights(out).save(weights.state, replace(weights.provenance, preparation=asdict(Preparation())), None)
 
 
-def checkout(commit: str, out: str) -> None:
-    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(["git", "archive", commit]))) as archive:
-        archive.extractall(out, filter="data")
-
-
 def challenge_layout(manifest: str, out: str) -> None:
     """The first study as the PI-CAI challenge hands it over."""
     case = load_dataset(manifest)[0]
@@ -86,5 +78,5 @@ def challenge_layout(manifest: str, out: str) -> None:
 
 
 if __name__ == "__main__":
-    makers = (picai_layout, maps, at_papers_field, checkout, challenge_layout)
+    makers = (picai_layout, maps, at_papers_field, challenge_layout)
     {each.__name__: each for each in makers}[sys.argv[1]](*sys.argv[2:])

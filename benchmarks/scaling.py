@@ -15,6 +15,7 @@ from pathlib import Path
 from benchmarks import steps
 from benchmarks.harness import Timing, print_table
 from benchmarks.steps import CSPCA, FIGURES, INPUTS, Step, figures
+from tests.releases.earlier_code import unpack
 
 CHECKOUT = Path(__file__).parents[1]
 SAME_FIELD = {"recipes#demo#spacing_mm": [4.0, 2.2, 2.2], "recipes#demo#field": [16, 32, 32]}
@@ -48,15 +49,10 @@ def pipeline(work: Path, side: str, count: int) -> dict[str, Step]:
     }
 
 
-def earlier_code(work: Path, commit: str) -> Path:
-    out = work / f"code-{commit}"
-    Step(out, [*INPUTS, "checkout", commit, out]).ensure()
-    return out
-
-
 def rows(work: Path, counts: Sequence[int], against: str) -> Iterator[list[object]]:
+    unpack(against, earlier := work / f"code-{against}")
     # Today's code goes first, and so makes the phantoms and maps for both.
-    sides = {"today": None, against: earlier_code(work, against)}
+    sides = {"today": None, against: earlier}
     timings: dict[str, dict[tuple[str, int], Timing]] = {}
     for count in sorted(counts, reverse=True):  # The smaller cohorts are then parts of the largest.
         for side, code in sides.items():

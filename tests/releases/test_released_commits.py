@@ -1,12 +1,10 @@
 """What each release wrote, made by its own code, opens today with the same scores."""
 
-import io
 import json
 import os
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pandas as pd
@@ -19,7 +17,7 @@ from cspca.cli import main as cspca
 from cspca.runner.bundles import BUNDLES as SHIPPED
 from cspca.weights import Weights
 from tests.bundles.site import Site, refused
-from tests.needs import require
+from tests.releases.earlier_code import unpack
 from tests.releases.make_with_release import EXACT, TRAINING
 
 RELEASES = ("c37d352", "84dfec1")
@@ -28,13 +26,8 @@ BUNDLES = ("backbone_a2", "p2a_refine", "p2b_evidence")
 
 @pytest.fixture(scope="module", params=RELEASES)
 def old(request, tmp_path_factory):
-    archived = subprocess.run(
-        ["git", "archive", request.param], cwd=Path(__file__).parents[2], capture_output=True, check=False
-    )
-    require(not archived.returncode, f"{request.param} in this checkout's history")
     code, folder = tmp_path_factory.mktemp("code"), tmp_path_factory.mktemp("user")
-    with tarfile.open(fileobj=io.BytesIO(archived.stdout)) as archive:
-        archive.extractall(code, filter="data")
+    unpack(request.param, code)
     script = Path(__file__).with_name("make_with_release.py")
     environment = os.environ | {"PYTHONPATH": str(code)}
     made = subprocess.run(
