@@ -3,7 +3,7 @@
     python -m benchmarks.commands [--work runs/benchmark] [--only PATTERN] [--studies 300] [--large 5]
 
 The weights have one epoch of the demo recipe, and run on the demo's field unless a row says otherwise.
-The real study is ProstateX-0000, from the folder that CSPCA_TEST_DATA names.
+The real study is ProstateX-0000 with its gland mask, from the folder that CSPCA_TEST_DATA names.
 """
 
 import argparse

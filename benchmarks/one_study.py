@@ -9,6 +9,7 @@ recipe's at full size, after one epoch on a few phantoms.
 import argparse
 import os
 import shutil
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -48,14 +49,14 @@ def run_folder(bundle: Path, study: Path, **settings: object) -> Job:
     return run
 
 
-def rows(bundle: Path) -> list[list[str]]:
+def rows(bundle: Path, data: Path) -> list[list[str]]:
     jobs = {
         "Findings, from `model.predict`": api,
         "Findings, maps and viewer, from `inference.json`": run_folder,
         "The same with DICOM output": partial(run_folder, dicom_output=True),
     }
     with tempfile.TemporaryDirectory() as alone:  # Its masks lie beside it, and would be found.
-        study = Path(shutil.copy(Path(os.environ["CSPCA_TEST_DATA"], "prostatex/ProstateX-0000.zip"), alone))
+        study = Path(shutil.copy(data / "prostatex/ProstateX-0000.zip", alone))
         timings = compare(*(partial(job, bundle, study) for job in jobs.values()))
     return [[name, *figures(timing)] for name, timing in zip(jobs, timings, strict=True)]
 
@@ -63,8 +64,11 @@ def rows(bundle: Path) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--work", type=Path, default=Path("runs/benchmark"), help="kept, and used again")
-    timed = rows(trained_bundle(parser.parse_args().work.resolve()))
-    print_table("One real study", ["Job", *FIGURES], timed)
+    work = parser.parse_args().work.resolve()
+    if data := os.environ.get("CSPCA_TEST_DATA"):
+        print_table("One real study", ["Job", *FIGURES], rows(trained_bundle(work), Path(data)))
+    else:
+        print("CSPCA_TEST_DATA is not set, so the real study is left out.", file=sys.stderr)
 
 
 if __name__ == "__main__":
